@@ -1,0 +1,1 @@
+"""Scripts that measure. Run them from the repository's root, as `python -m benchmarks.NAME`."""

@@ -1,0 +1,87 @@
+"""What the compiler makes of each tiling: registers, spills, shared memory, and the loop.
+
+No GPU is needed and nothing is run.
+"""
+
+import argparse
+import collections
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+
+import triton
+
+from mla_decode.config import Tiling, offered_tilings
+
+from .offline import TARGETS, compile_kernel, example_launch
+
+
+class Figures(NamedTuple):
+    registers: int  # on AMD, vector and accumulator registers together
+    spills: int  # registers on AMD; bytes of stack on NVIDIA
+    shared: int  # bytes
+    loop: collections.Counter[str]  # opcodes in one step of the tile loop
+
+
+def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> collections.Counter[str]:
+    """The shortest span that a backward branch closes around matrix instructions."""
+    labels = {m[1]: at for at, line in enumerate(lines) if (m := re.match(label, line))}
+    loops = []
+    for at, line in enumerate(lines):
+        if (jump := re.search(branch, line)) and labels.get(jump[1], at) < at:
+            body = lines[labels[jump[1]] : at + 1]
+            loops.append(collections.Counter(m[1] for text in body if (m := re.match(opcode, text))))
+    matrix = [loop for loop in loops if any(re.search("mfma|HG?MMA", name) for name in loop)]
+    return min(matrix, key=lambda loop: loop.total())
+
+
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def figures_of(compiled: Any) -> Figures:
+    if "amdgcn" in compiled.asm:
+        text = compiled.asm["amdgcn"]
+        patterns = r"(\.LBB\w+):", r"s_c?branch\w* (\.LBB\w+)", r"\s+([a-z]\w+)"
+        registers = _number(r"\.vgpr_count:\s+(\d+)", text)
+        spills = _number(r"\.vgpr_spill_count:\s+(\d+)", text)
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            tools = triton.knobs.nvidia
+            text = subprocess.check_output([tools.nvdisasm.path, "-c", cubin.name], text=True)
+            usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        patterns = r"(\.L_x_\d+):", r"BRA .*\((\.L_x_\d+)\)", r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)"
+        registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+    loop = _tile_loop(text.splitlines(), *patterns)
+    return Figures(registers, spills, compiled.metadata.shared, loop)
+
+
+def measure(arch: str, kv_format: str, tiling: Tiling, addressing: str = "contiguous") -> Figures:
+    launch, arguments = example_launch(arch, kv_format, tiling, addressing)
+    return figures_of(compile_kernel(launch.kernel, arguments, arch, **launch.options))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", choices=TARGETS, default="gfx950")
+    parser.add_argument("--addressing", choices=["contiguous", "indices", "paged"], default="contiguous")
+    options = parser.parse_args()
+    print(f"{options.arch}, Triton {triton.__version__}. Loop: instructions per wave and 64 tokens.\n")
+    print("| Format | Kernel | Tile, rows, warps, stages | Arithmetic | Registers | Spills | Shared KiB | Loop |")
+    print("|---" * 8 + "|")
+    for kv_format in ("bf16", "fp8_fnuz" if options.arch == "gfx942" else "fp8", "mxfp4"):
+        for tiling in offered_tilings(kv_format, options.arch):
+            found = measure(options.arch, kv_format, tiling, options.addressing)
+            cells = (
+                kv_format, tiling.kernel, ", ".join(map(str, tiling[1:5])), tiling.arithmetic,
+                found.registers, found.spills, round(found.shared / 1024),
+                found.loop.total() * 64 // tiling.tile,
+            )  # fmt: skip
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Device code only. `backends` chooses the configurations, allocates and launches."""

@@ -1,0 +1,255 @@
+"""The decode kernel for Hopper, in Gluon: one launch that reads, attends and merges.
+
+Four warps copy into a ring in shared memory, running ahead across sequences. The others attend,
+with tokens as the rows of each product, and at the end each merges its part of the shared items.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from .hopper_ptx import grid_barrier, grid_barrier_phase, warp_uniform
+from .hopper_ring import (
+    COPY_WARPS,
+    Sources,
+    allocate_ring,
+    await_filled,
+    fill_ring,
+    prefetch_extents,
+    prefetch_guess,
+    read_header,
+    release,
+)
+from .hopper_tiles import (
+    MXFP4_SHORTFALL,
+    add_values,
+    from_planes,
+    hold_q,
+    operand_type,
+    planes_of,
+    product_layout,
+    swizzled,
+    tile_scores,
+    to_key_planes,
+)
+from .merge import clear_padding, finish_rows, lay_out_results, merge_block, record_row, store_stats
+from .schedule import Batch, Share, find_share
+from .softmax import LOG2_E, LOWEST, hide_unseen, normalizer, softmax_step
+from .spec import LATENT, UNSPECIALIZED_POINTERS, UNSPECIALIZED_SIZES, Spec
+
+_COPY_REGISTERS = gl.constexpr(72)
+_BOOST = gl.constexpr(2.0**14)  # the largest weight, which fp16 must hold
+
+
+@gluon.constexpr_function
+def _softmax_layout(spec: Spec) -> gl.BlockedLayout | gl.NVMMADistributedLayout:
+    """Each row of scores within one warp, if shared memory has room to rearrange them."""
+    tile, rows, warps = spec.tile.value, spec.rows.value, spec.warps.value
+    if rows == 64:
+        return product_layout(tile, spec)
+    threads = 32 * warps // rows
+    return gl.BlockedLayout([tile // threads, 1], [threads, 32 // threads], [1, warps], [0, 1])
+
+
+@gluon.jit
+def _read_q(columns, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
+    width: gl.constexpr = columns.words.shape[2] * planes_of(S)
+    threads: gl.constexpr = 32 * S.warps // S.rows  # to a row of Q
+    across: gl.constexpr = threads // planes_of(S)
+    run: gl.constexpr = min(8, width // threads)
+    layout: gl.constexpr = gl.BlockedLayout([1, run], [32 // across, across], [S.warps, 1], [1, 0])
+    parts = columns.words.index(stage).slice(0, S.rows * planes_of(S)).load(layout)
+    return parts.to(Q_TYPE, bitcast=True).reshape([S.rows, width])
+
+
+@gluon.jit
+def _stage_q(ring, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
+    """Move Q from the ring to its planes. Returns the factor that each row's scores then lack."""
+    latent, rope = _read_q(ring.latent, stage, Q_TYPE, S), _read_q(ring.rope, stage, Q_TYPE, S)
+    per_row: gl.constexpr = gl.SliceLayout(0, _softmax_layout(S))
+    lacking = gl.full([S.rows], 1.0, gl.float32, per_row)
+    if Q_TYPE != operand_type(S) or S.kv_format == "mxfp4":
+        latent, rope = latent.to(gl.float32), rope.to(gl.float32)
+        largest = gl.max(gl.abs(latent), 1)
+        largest = gl.maximum(largest, gl.convert_layout(gl.max(gl.abs(rope), 1), largest.type.layout))
+        factor, inverse = normalizer(largest, 14)
+        latent *= factor[:, None]
+        rope *= gl.convert_layout(factor, gl.SliceLayout(1, rope.type.layout))[:, None]
+        lacking = gl.convert_layout(inverse, per_row)
+    latent_planes = to_key_planes(latent.to(operand_type(S)), S)
+    rope_planes = to_key_planes(rope.to(operand_type(S)), S)
+    for plane in gl.static_range(planes_of(S)):
+        ring.latent.q.index(plane).store(latent_planes[plane])
+        ring.rope.q.index(plane).store(rope_planes[plane])
+    if planes_of(S) == 1:
+        hopper.fence_async_shared()
+    return lacking
+
+
+@gluon.jit
+def _scaled(sums, factor, S: gl.constexpr):
+    scaled = ()
+    for plane in gl.static_range(planes_of(S)):
+        scaled += (sums[plane] * factor,)
+    return scaled
+
+
+@gluon.jit
+def _store_rows(pointer, values, count):
+    rows = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
+    columns = gl.arange(0, LATENT, gl.SliceLayout(0, values.type.layout))[None, :]
+    gl.store(gl.multiple_of(pointer, 16) + rows * LATENT + columns, values, rows < count)
+
+
+@gluon.jit
+def _store_record(pointer, sums, count, S: gl.constexpr):
+    planes = ()
+    for plane in gl.static_range(planes_of(S)):
+        planes += (sums[plane].permute([1, 0]),)
+    _store_rows(pointer, from_planes(planes, S), count)
+
+
+@gluon.jit
+def _store_output(pointer, sums, count, staging, S: gl.constexpr):
+    """16-bit values go through shared memory, where Q was, to fill 16-byte stores."""
+    out_type: gl.constexpr = pointer.dtype.element_ty
+    layout: gl.constexpr = gl.BlockedLayout([1, 8 // planes_of(S)], [1, 32], [S.warps, 1], [1, 0])
+    for plane in gl.static_range(planes_of(S)):
+        values = sums[plane].permute([1, 0]).to(out_type)
+        staging.index(plane).store(values.to(staging.dtype, bitcast=True))
+    planes = ()
+    for plane in gl.static_range(planes_of(S)):
+        planes += (staging.index(plane).load(layout).to(out_type, bitcast=True),)
+    _store_rows(pointer, from_planes(planes, S), count)
+
+
+@gluon.jit
+def _merge_part(results, share, worker, lane, PIECES: gl.constexpr, S: gl.constexpr):
+    """Merge this worker's part of an item, in blocks that each take one trip to L2."""
+    width: gl.constexpr = 2 * LATENT // PIECES  # of each of a block's eight runs
+    deep: gl.constexpr = max(1, PIECES // 8)  # threads among which the pieces are divided
+    layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [deep, 1, 32 // deep], [1, S.warps, 1], [2, 0, 1])
+    pieces = gl.arange(0, PIECES, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
+    runs = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
+    within = gl.arange(0, width, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
+    first = (worker - share.first_worker) * (8 * width)
+    while first < share.rows * LATENT:
+        merge_block(results, share, lane, 1, pieces, gl.multiple_of(first, 4) + runs * width, within, S)
+        first += share.workers * (8 * width)
+
+
+@gluon.jit
+def _merge(results, share, worker, lane, S: gl.constexpr):
+    if share.workers > 1:
+        for level in gl.static_range(1, 9):  # blocks that suit 2, 4, ... 256 pieces
+            if (share.workers - 1) >> (level - 1) == 1:
+                _merge_part(results, share, worker, lane, 1 << level, S)
+
+
+@gluon.jit
+def _attend(sources, batch, ring, results, sm_scale, S: gl.constexpr):
+    worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
+    layout: gl.constexpr = _softmax_layout(S)
+    sums_layout: gl.constexpr = product_layout(LATENT // planes_of(S), S)
+    per_sum: gl.constexpr = gl.SliceLayout(0, sums_layout)
+    tokens = gl.arange(0, S.tile, gl.SliceLayout(1, layout))
+    rows = gl.arange(0, S.rows, gl.SliceLayout(0, layout))
+    weights = gl.allocate_shared_memory(operand_type(S), [1, S.rows, S.tile], swizzled(S.tile))
+    decays = gl.allocate_shared_memory(gl.float32, [S.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    if S.kv_format == "fp8":
+        kv_scale = gl.load(sources.kv_scale)
+    else:
+        kv_scale = gl.to_tensor(MXFP4_SHORTFALL if S.kv_format == "mxfp4" else 1.0)
+    phase = grid_barrier_phase() if S.split else worker
+    prefetch_guess(sources, batch, S)
+    columns = gl.arange(0, LATENT, gl.BlockedLayout([4], [32], [S.warps], [0]))
+    clear_padding(results, batch, gl.program_id(0), gl.num_programs(0), columns, S)
+
+    step, more = 0, 1
+    continued = Share(step, step, step, step)  # the items at this stretch's two ends
+    opened = continued
+    while more != 0:
+        await_filled(ring, step, S)
+        piece, units, more = read_header(ring, step % S.stages, S)
+        scale = _stage_q(ring, step % S.stages, results.out.dtype.element_ty, S)
+        scale = scale * (sm_scale * LOG2_E) * kv_scale
+        release(ring.drained, step, S)
+        step += 1
+        held_latent, held_rope = hold_q(ring.latent, S), hold_q(ring.rope, S)
+        share = find_share(piece, units, gl.num_programs(0) // S.lanes, S)
+
+        top = gl.full([S.rows], LOWEST, gl.float32, rows.type.layout)
+        totals = gl.zeros([S.tile, S.rows], gl.float32, layout)
+        sums = ()
+        for _ in gl.static_range(planes_of(S)):
+            sums += (gl.zeros([LATENT // planes_of(S), S.rows], gl.float32, sums_layout),)
+        for first in range(piece.start, piece.stop, S.tile):
+            stage = warp_uniform(step % S.stages)
+            await_filled(ring, step, S)
+            if S.addressing == "contiguous":
+                present = first + tokens < piece.stop
+            else:
+                present = ring.present.index(stage).load(tokens.type.layout) != 0
+            scores = tile_scores(ring.latent, ring.rope, held_latent, held_rope, stage, S)
+            scores = gl.convert_layout(scores, layout) * scale[None, :]
+            scores = hide_unseen(scores, piece, first + tokens, present, rows, S)
+            tile_weights, decay, top, totals = softmax_step(scores, top, totals, _BOOST)
+            weights.index(0).store(tile_weights.to(operand_type(S)).permute([1, 0]))
+            decays.store(decay)
+            if planes_of(S) == 1:
+                hopper.fence_async_shared()
+            tl.debug_barrier()
+            sums = _scaled(sums, decays.load(per_sum)[None, :], S)
+            sums = add_values(ring.latent, stage, weights, sums, S)
+            release(ring.drained, step, S)
+            step += 1
+
+        if share.workers > 1:
+            record = record_row(share, worker - share.first_worker, lane, S)
+            sums = _scaled(sums, kv_scale / _BOOST, S)
+            _store_record(results.sums + record * LATENT, sums, share.rows, S)
+            store_stats(results, record, share, rows, top, gl.sum(totals, 0))
+            if share.first_worker < worker:
+                continued = share
+            else:
+                opened = share
+        else:
+            inverse = finish_rows(results, share, rows, rows < share.rows, top, gl.sum(totals, 0), S)
+            decays.store(inverse * (kv_scale / _BOOST))
+            sums = _scaled(sums, decays.load(per_sum)[None, :], S)
+            out = results.out + share.first_row.to(gl.int64) * LATENT
+            _store_output(out, sums, share.rows, ring.latent.q, S)
+
+    if S.split:
+        grid_barrier(phase, continued.workers + opened.workers > 0)
+        for _end in range(2):
+            _merge(results, continued, worker, lane, S)
+            continued = opened
+
+
+@gluon.jit(
+    do_not_specialize=UNSPECIALIZED_SIZES, do_not_specialize_on_alignment=UNSPECIALIZED_POINTERS
+)
+def hopper_kernel(
+    q, q_token_stride, q_head_stride, kv, kv_scale, sm_scale,
+    qo_indptr, kv_extents, indices, size, total_q, slots, capacity, table_stride,
+    out, lse, scratch, S: gl.constexpr,
+):  # fmt: skip
+    """Grid: (lanes * workers,), launched cooperatively if `S.split`."""
+    batch = Batch(qo_indptr, kv_extents, indices, size, total_q, slots, capacity, table_stride)
+    prefetch_extents(batch, S)
+    word: gl.constexpr = gl.pointer_type(operand_type(S))
+    q, kv = q.to(word, bitcast=True), kv.to(word, bitcast=True)
+    sources = Sources(q, kv, kv_scale, q_token_stride, q_head_stride)
+    ring = allocate_ring(S)
+
+    results = lay_out_results(out, lse, scratch, gl.num_programs(0) // S.lanes, S)
+    gl.warp_specialize(
+        [
+            (_attend, (sources, batch, ring, results, sm_scale, S)),
+            (fill_ring, (sources, batch, ring, S)),
+        ],
+        [COPY_WARPS],
+        [_COPY_REGISTERS],
+    )

@@ -1,0 +1,73 @@
+"""The PTX that Gluon lacks: prefetches, a barrier across the grid, and a hint to ptxas."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+_PREFETCH_SPAN = gl.constexpr("""{
+    .reg .pred leader; .reg .b32 thread; .reg .b64 policy;
+    mov.u32 thread, %tid.x;
+    setp.eq.u32 leader, thread, 0;  setp.gt.and.s32 leader, $2, 0, leader;
+    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+    @leader cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy;
+    mov.b32 $0, 0;
+}""")
+
+# A cooperative launch comes with a word that the driver keeps for grid barriers, at the address in
+# two environment registers. By CUDA's convention the arrivals of one barrier add up to 2^31, so
+# the word's top bit flips when the last program arrives, and nothing has to be reset.
+_BARRIER_WORD = """
+    .reg .b32 low, high; .reg .b64 workspace;
+    mov.u32 high, %envreg1;  mov.u32 low, %envreg2;  mov.b64 workspace, {low, high};
+"""
+_READ_BARRIER = gl.constexpr("{" + _BARRIER_WORD + "ld.relaxed.gpu.global.u32 $0, [workspace + 4]; }")
+_PASS_BARRIER = gl.constexpr("{" + _BARRIER_WORD + """
+    .reg .pred done, alone; .reg .b32 now;
+    mov.u32 now, %tid.x;  setp.ne.u32 done, now, 0;
+    @done bra PASSED;
+    setp.eq.u32 alone, $3, 0;
+    @alone red.relaxed.gpu.global.add.u32 [workspace + 4], $1;
+    @alone bra PASSED;
+    red.release.gpu.global.add.u32 [workspace + 4], $1;
+WAIT:
+    ld.acquire.gpu.global.u32 now, [workspace + 4];
+    xor.b32 now, now, $2;  setp.lt.s32 done, now, 0;
+    @!done bra WAIT;
+PASSED:
+    mov.b32 $0, 0;
+}""")
+
+
+@gluon.jit
+def prefetch_span(pointer, size):
+    """Ask for `size` bytes, a multiple of 16, to be brought into L2."""
+    gl.inline_asm_elementwise(_PREFETCH_SPAN, "=r,l,r", [pointer, size], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_lines(pointers):
+    asm: gl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def grid_barrier_phase():
+    """Read this at any time before `grid_barrier`."""
+    return gl.inline_asm_elementwise(_READ_BARRIER, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def grid_barrier(phase, wait):
+    """Arrive; if `wait`, also publish this program's stores and wait for all other programs."""
+    amount = gl.where(gl.program_id(0) == 0, 0x7FFFFFFF - (gl.num_programs(0) - 2), 1)
+    tl.debug_barrier()
+    arguments = [amount, phase, wait.to(gl.int32)]
+    gl.inline_asm_elementwise(_PASS_BARRIER, "=r,r,r,r", arguments, gl.int32, False, 1)
+    tl.debug_barrier()
+
+
+@gluon.jit
+def warp_uniform(value):
+    """Tell ptxas that a warp agrees on `value`, so what follows from it uses uniform registers."""
+    asm: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return gl.inline_asm_elementwise(asm, "=r,r", [value], gl.int32, False, 1)

@@ -1,0 +1,67 @@
+"""Q in fp8 for aiter, in one launch that also checks the promise of equal lengths."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .rounding import to_fp8_bytes
+from .spec import LATENT, ROPE
+
+_Q_BLOCK = tl.constexpr(1024)  # divides a token's 16 * 576 values
+_Q_SCAN = tl.constexpr(8192)
+_DYNAMIC_PROGRAMS = 64  # each reads all of Q for its maximum, which saves a launch
+
+
+@triton.jit
+def _load_flat(
+    q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, at: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    row = (at // (LATENT + ROPE)).to(tl.int64)
+    pointers = q + row // 16 * token_stride + row % 16 * head_stride + at % (LATENT + ROPE)
+    return tl.load(pointers, at < count, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["batch", "kv_len"])
+def quantize_q_kernel(
+    q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
+    qo_indptr: tl.tensor, kv_indptr: tl.tensor, batch: tl.tensor, kv_len: tl.tensor,
+    codes: tl.tensor, q_scale: tl.tensor, FNUZ: tl.constexpr, DYNAMIC: tl.constexpr,
+) -> None:  # fmt: skip
+    count = batch * (16 * (LATENT + ROPE))
+    scale = tl.full([], 1.0, tl.float32)
+    if DYNAMIC:
+        largest = tl.full([_Q_SCAN], 1e-30, tl.float32)  # so that zeros divide by something
+        for first in range(0, count, _Q_SCAN):
+            at = first + tl.arange(0, _Q_SCAN)
+            magnitudes = tl.abs(_load_flat(q, token_stride, head_stride, at, count))
+            largest = tl.maximum(largest, tl.where(magnitudes < float("inf"), magnitudes, 0.0))
+        scale = tl.max(largest, 0) / (240.0 if FNUZ else 448.0)
+    for first in range(tl.program_id(0) * _Q_BLOCK, count, tl.num_programs(0) * _Q_BLOCK):
+        places = first + tl.arange(0, _Q_BLOCK)
+        values = _load_flat(q, token_stride, head_stride, places, count)
+        tl.store(codes + places, to_fp8_bytes(values / scale if DYNAMIC else values, FNUZ))
+
+    if tl.program_id(0) == 0:
+        for first in range(0, batch + 1, _Q_BLOCK):
+            b = tl.minimum(first + tl.arange(0, _Q_BLOCK), batch)
+            broken = (tl.load(qo_indptr + b) != b) | (tl.load(kv_indptr + b) != b * kv_len)
+            scale = tl.where(tl.max(broken.to(tl.int32), 0) > 0, float("nan"), scale)
+        tl.store(q_scale, scale)
+
+
+def quantize_q(
+    q: torch.Tensor,
+    qo_indptr: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_len: int,
+    dtype: torch.dtype,
+    dynamic: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """(batch, 16, 576) q in fp8, and its scale. That is NaN if the plan would not fit the call."""
+    codes, q_scale = q.new_empty(q.shape, dtype=torch.uint8), q.new_empty(1, dtype=torch.float32)
+    blocks = q.numel() // _Q_BLOCK.value
+    quantize_q_kernel[(min(blocks, _DYNAMIC_PROGRAMS) if dynamic else blocks,)](
+        q, q.stride(0), q.stride(1), qo_indptr, kv_indptr, len(q), kv_len,
+        codes, q_scale, dtype == torch.float8_e4m3fnuz, dynamic,
+    )  # fmt: skip
+    return codes.view(dtype), q_scale
