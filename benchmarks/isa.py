@@ -31,7 +31,9 @@ def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> collec
     for at, line in enumerate(lines):
         if (jump := re.search(branch, line)) and labels.get(jump[1], at) < at:
             body = lines[labels[jump[1]] : at + 1]
-            loops.append(collections.Counter(m[1] for text in body if (m := re.match(opcode, text))))
+            loops.append(
+                collections.Counter(m[1] for text in body if (m := re.match(opcode, text)))
+            )
     matrix = [loop for loop in loops if any(re.search("mfma|HG?MMA", name) for name in loop)]
     return min(matrix, key=lambda loop: loop.total())
 
@@ -52,7 +54,9 @@ def figures_of(compiled: Any) -> Figures:
             cubin.flush()
             tools = triton.knobs.nvidia
             text = subprocess.check_output([tools.nvdisasm.path, "-c", cubin.name], text=True)
-            usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
+            usage = subprocess.check_output(
+                [tools.cuobjdump.path, "-res-usage", cubin.name], text=True
+            )
         patterns = r"(\.L_x_\d+):", r"BRA .*\((\.L_x_\d+)\)", r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)"
         registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
     loop = _tile_loop(text.splitlines(), *patterns)
@@ -67,10 +71,16 @@ def measure(arch: str, kv_format: str, tiling: Tiling, addressing: str = "contig
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", choices=TARGETS, default="gfx950")
-    parser.add_argument("--addressing", choices=["contiguous", "indices", "paged"], default="contiguous")
+    parser.add_argument(
+        "--addressing", choices=["contiguous", "indices", "paged"], default="contiguous"
+    )
     options = parser.parse_args()
-    print(f"{options.arch}, Triton {triton.__version__}. Loop: instructions per wave and 64 tokens.\n")
-    print("| Format | Kernel | Tile, rows, warps, stages | Arithmetic | Registers | Spills | Shared KiB | Loop |")
+    print(
+        f"{options.arch}, Triton {triton.__version__}. Loop: instructions per wave and 64 tokens.\n"
+    )
+    print(
+        "| Format | Kernel | Tile, rows, warps, stages | Arithmetic | Registers | Spills | Shared KiB | Loop |"
+    )
     print("|---" * 8 + "|")
     for kv_format in ("bf16", "fp8_fnuz" if options.arch == "gfx942" else "fp8", "mxfp4"):
         for tiling in offered_tilings(kv_format, options.arch):

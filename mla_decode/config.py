@@ -62,7 +62,9 @@ def most_workers(shape: Shape, tiling: Tiling, cores: int) -> int:
 
 def default_workers(shape: Shape, tiling: Tiling, cores: int) -> int:
     resident = 2 if tiling.kernel == "portable" and tiling.tile < 64 else 1
-    most = min(resident * cores // count_lanes(shape, tiling, cores), most_workers(shape, tiling, cores))
+    most = min(
+        resident * cores // count_lanes(shape, tiling, cores), most_workers(shape, tiling, cores)
+    )
     most = max(1, min(most, shape.batch * -(-shape.kv_len // tiling.tile)))
     # If lengths are equal, cuts between sequences save merging, which is worth a few idle cores.
     for workers in range(most, most * 9 // 10, -1):

@@ -5,6 +5,7 @@ import importlib.util
 import math
 import numbers
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -25,10 +26,18 @@ HOPPER_KERNEL_PRESENT = True  # the leaderboard's single file leaves it out
 Launch = Callable[[Operands, float, torch.Tensor, torch.Tensor | None], None]
 
 
+class Chosen(NamedTuple):
+    backend: str
+    choice: LaunchConfig | int | None  # Triton's configuration, or aiter's split count
+    launch: Launch
+
+
 def triton_refusal(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    if device.type != "cuda" and not importlib.import_module("triton").knobs.runtime.interpret:
+    import triton
+
+    if device.type != "cuda" and not triton.knobs.runtime.interpret:
         return f"it needs tensors on a GPU, not on {device}"
     return None
 
@@ -41,10 +50,7 @@ def _fits_hopper_kernel(problem: Problem, hardware: Hardware) -> bool:
     return available and problem.aligned and one_product and kv_format != "fp8_fnuz"
 
 
-def triton_launch(problem: Problem, hardware: Hardware, config: LaunchConfig | None) -> Launch:
-    if config is None:
-        kernel = "hopper" if _fits_hopper_kernel(problem, hardware) else "portable"
-        config = default_config(problem.shape, hardware, kernel, problem.options.batch_invariant)
+def triton_launch(problem: Problem, hardware: Hardware, config: LaunchConfig) -> Launch:
     if config.tiling.kernel == "hopper":
         from .backends.hopper_launch import HopperLaunch
 
@@ -88,10 +94,7 @@ def _attend_to_nothing(
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_launch(
-    problem: Problem, backend: str | None, table: TuningTable | None
-) -> tuple[str, Launch]:
-    """The backend's name, and how to launch it."""
+def choose_launch(problem: Problem, backend: str | None, table: TuningTable | None) -> Chosen:
     shape, hardware = problem.shape, hardware_of(problem.q.device)
     tuned = _tuned_choice(problem, hardware, backend, table)
     backend = backend or _default_backend(problem, hardware, tuned)
@@ -100,14 +103,17 @@ def choose_launch(
         raise ValueError(f"backend {backend!r} cannot run this call: {refusal}")
 
     if 0 in (shape.batch, shape.q_len, problem.capacity, problem.cache.slots):
-        return backend, _attend_to_nothing
+        return Chosen(backend, None, _attend_to_nothing)
     if backend == "torch":
-        return backend, functools.partial(attend_in_torch, problem)
+        return Chosen(backend, None, functools.partial(attend_in_torch, problem))
     if backend == "triton":
-        return backend, triton_launch(problem, hardware, None if isinstance(tuned, int) else tuned)
+        if not isinstance(tuned, LaunchConfig):
+            kernel = "hopper" if _fits_hopper_kernel(problem, hardware) else "portable"
+            tuned = default_config(shape, hardware, kernel, problem.options.batch_invariant)
+        return Chosen(backend, tuned, triton_launch(problem, hardware, tuned))
     if not isinstance(tuned, int):
         tuned = default_splits(shape.batch, shape.kv_len, hardware.cores)
-    return backend, AiterLaunch(problem, hardware, tuned, dynamic=backend == "aiter-dynamic")
+    return Chosen(backend, tuned, AiterLaunch(problem, hardware, tuned, backend == "aiter-dynamic"))
 
 
 def _check_out(out: torch.Tensor, operands: Operands, shape: tuple[int, ...]) -> None:
@@ -134,7 +140,7 @@ def run_decode(
     if not math.isfinite(sm_scale):
         raise ValueError(f"sm_scale must be finite, not {sm_scale}")
     problem = describe(operands, options)
-    _, launch = choose_launch(problem, backend, table)
+    launch = choose_launch(problem, backend, table).launch
     if check_indices:
         check_index_values(problem, operands)
 

@@ -85,6 +85,8 @@ def flash_mla_with_kvcache(
         )
         for kv_head, group in enumerate(q.chunk(kv_heads, 2))
     ]
-    out, lse = results[0] if kv_heads == 1 else (torch.cat(p, 1) for p in zip(*results, strict=True))
+    out, lse = (
+        results[0] if kv_heads == 1 else (torch.cat(p, 1) for p in zip(*results, strict=True))
+    )
     lse = lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
     return out.view(batch, q_len, heads, VALUE_WIDTH), lse.view(batch, q_len, heads).mT.contiguous()

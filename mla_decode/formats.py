@@ -102,7 +102,10 @@ def describe_cache(kind: str, data: Form, scales: Form | None, device: torch.dev
     rank = len(data.shape)
     require_shape(
         data,
-        rank >= 2 and data.shape[-1] == width and data.shape[2:-1] in ((), (1,)) and data.shape[1] > 0,
+        rank >= 2
+        and data.shape[-1] == width
+        and data.shape[2:-1] in ((), (1,))
+        and data.shape[1] > 0,
         f"(slots, {width}), (pages, page_size, {width}) or (pages, page_size, 1, {width})",
     )
     pages, page_size = data.shape[0], data.shape[1] if rank > 2 else 1

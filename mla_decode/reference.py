@@ -20,7 +20,9 @@ def _slots_of(addressing: Addressing, sequence: int, page_size: int) -> torch.Te
 def _values_at(cache: Cache, slots: torch.Tensor, page_size: int) -> torch.Tensor:
     def pick(tensor: torch.Tensor) -> torch.Tensor:
         raw = tensor.view(torch.uint8)
-        return (raw[slots] if raw.dim() == 2 else raw[slots // page_size, slots % page_size]).flatten(1)
+        return (
+            raw[slots] if raw.dim() == 2 else raw[slots // page_size, slots % page_size]
+        ).flatten(1)
 
     raw = pick(cache.data)
     if not isinstance(cache, Mxfp4Cache):

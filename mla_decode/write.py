@@ -39,7 +39,11 @@ def run_write(
 ) -> None:
     if backend not in (None, "triton", "torch"):
         raise ValueError(f"backend must be 'triton', 'torch' or None, not {backend!r}")
-    data, new, places = form_of("cache data", kv), form_of("tokens", tokens), form_of("slots", slots)
+    data, new, places = (
+        form_of("cache data", kv),
+        form_of("tokens", tokens),
+        form_of("slots", slots),
+    )
     scale = None if kv_scale is None else form_of("cache scale", kv_scale)
     layout = describe_cache(cache_kind, data, scale, data.device)
     require_form(new, VALUE_DTYPES, data.device)

@@ -1,7 +1,6 @@
 """AMD's assembly kernels: quantize Q, run aiter's first stage, and reduce if the plan splits."""
 
 import functools
-import importlib
 from types import ModuleType
 
 import torch
@@ -16,7 +15,7 @@ from .aiter_plan import AITER_HEADS, AITER_PLANS, PlanKey
 def _import_aiter() -> ModuleType | str:
     """The module, or why there is none."""
     try:
-        aiter = importlib.import_module("aiter")
+        import aiter
     except (ImportError, RuntimeError) as error:  # the latter is aiter's way to miss ROCm
         return f"aiter does not import ({error})"
     if not hasattr(aiter, "mla_reduce_v1"):

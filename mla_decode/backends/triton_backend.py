@@ -25,7 +25,9 @@ def _converts_natively(kv_format: str, arch: str) -> bool:
 def _specify(problem: Problem, config: LaunchConfig, hardware: Hardware) -> Spec:
     shape, options, cache, tiling = problem.shape, problem.options, problem.cache, config.tiling
     page_size, strides = cache.page_size, (*cache.strides, *cache.scale_strides)
-    if options.addressing != "paged" and strides[::2] == tuple(page_size * s for s in strides[1::2]):
+    if options.addressing != "paged" and strides[::2] == tuple(
+        page_size * s for s in strides[1::2]
+    ):
         page_size, strides = 1, (strides[1], strides[1], strides[3], strides[3])  # pages are moot
     # Hopper reads bytes as 16-bit words, and the portable kernel reads MXFP4 as 32-bit ones.
     words = {"fp8": 2, "mxfp4": 2} if tiling.kernel == "hopper" else {"mxfp4": 4}
@@ -64,7 +66,7 @@ class PortableLaunch:
         self.workers = min(config.workers, most_workers(shape, tiling, hardware.cores))
         self.programs = self.workers * spec.lanes.value
         self.split = spec.split.value
-        self.options: dict[str, Any] = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        self.options: dict[str, Any] = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
         records = 2 * self.programs * tiling.rows if self.split else 0  # see `lay_out_results`
         self._scratch_size = records * (VALUE_WIDTH + 2) + 4 * self.programs
         self._q_strides = problem.q.strides[:2]

@@ -72,7 +72,9 @@ def _stage_q(ring, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
     if Q_TYPE != operand_type(S) or S.kv_format == "mxfp4":
         latent, rope = latent.to(gl.float32), rope.to(gl.float32)
         largest = gl.max(gl.abs(latent), 1)
-        largest = gl.maximum(largest, gl.convert_layout(gl.max(gl.abs(rope), 1), largest.type.layout))
+        largest = gl.maximum(
+            largest, gl.convert_layout(gl.max(gl.abs(rope), 1), largest.type.layout)
+        )
         factor, inverse = normalizer(largest, 14)
         latent *= factor[:, None]
         rope *= gl.convert_layout(factor, gl.SliceLayout(1, rope.type.layout))[:, None]
@@ -129,13 +131,17 @@ def _merge_part(results, share, worker, lane, PIECES: gl.constexpr, S: gl.conste
     """Merge this worker's part of an item, in blocks that each take one trip to L2."""
     width: gl.constexpr = 2 * LATENT // PIECES  # of each of a block's eight runs
     deep: gl.constexpr = max(1, PIECES // 8)  # threads among which the pieces are divided
-    layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [deep, 1, 32 // deep], [1, S.warps, 1], [2, 0, 1])
+    layout: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 4], [deep, 1, 32 // deep], [1, S.warps, 1], [2, 0, 1]
+    )
     pieces = gl.arange(0, PIECES, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
     runs = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
     within = gl.arange(0, width, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
     first = (worker - share.first_worker) * (8 * width)
     while first < share.rows * LATENT:
-        merge_block(results, share, lane, 1, pieces, gl.multiple_of(first, 4) + runs * width, within, S)
+        merge_block(
+            results, share, lane, 1, pieces, gl.multiple_of(first, 4) + runs * width, within, S
+        )
         first += share.workers * (8 * width)
 
 
@@ -215,7 +221,9 @@ def _attend(sources, batch, ring, results, sm_scale, S: gl.constexpr):
             else:
                 opened = share
         else:
-            inverse = finish_rows(results, share, rows, rows < share.rows, top, gl.sum(totals, 0), S)
+            inverse = finish_rows(
+                results, share, rows, rows < share.rows, top, gl.sum(totals, 0), S
+            )
             decays.store(inverse * (kv_scale / _BOOST))
             sums = _scaled(sums, decays.load(per_sum)[None, :], S)
             out = results.out + share.first_row.to(gl.int64) * LATENT

@@ -20,8 +20,13 @@ _BARRIER_WORD = """
     .reg .b32 low, high; .reg .b64 workspace;
     mov.u32 high, %envreg1;  mov.u32 low, %envreg2;  mov.b64 workspace, {low, high};
 """
-_READ_BARRIER = gl.constexpr("{" + _BARRIER_WORD + "ld.relaxed.gpu.global.u32 $0, [workspace + 4]; }")
-_PASS_BARRIER = gl.constexpr("{" + _BARRIER_WORD + """
+_READ_BARRIER = gl.constexpr(
+    "{" + _BARRIER_WORD + "ld.relaxed.gpu.global.u32 $0, [workspace + 4]; }"
+)
+_PASS_BARRIER = gl.constexpr(
+    "{"
+    + _BARRIER_WORD
+    + """
     .reg .pred done, alone; .reg .b32 now;
     mov.u32 now, %tid.x;  setp.ne.u32 done, now, 0;
     @done bra PASSED;
@@ -35,7 +40,8 @@ WAIT:
     @!done bra WAIT;
 PASSED:
     mov.b32 $0, 0;
-}""")
+}"""
+)
 
 
 @gluon.jit

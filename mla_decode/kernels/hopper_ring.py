@@ -22,6 +22,7 @@ COPY_WARPS = gl.constexpr(4)
 H1 = gl.constexpr(16)
 H2 = gl.constexpr(48)
 _HEADER_FIELDS = gl.constexpr(16)
+_copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class Sources(NamedTuple):
@@ -128,9 +129,7 @@ def _prefetch_tokens(sources, first, count, S: gl.constexpr):
 @gluon.jit
 def _copy_words(rows, present, buffer):
     words = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, by_rows(COPY_WARPS)))
-    async_copy.async_copy_global_to_shared(
-        buffer, rows[:, None] + words[None, :], present[:, None], cache_modifier=".cg"
-    )
+    _copy_async(buffer, rows[:, None] + words[None, :], present[:, None], cache_modifier=".cg")
 
 
 @gluon.jit
@@ -163,7 +162,9 @@ def _load_scales(rows, present, BLOCKS: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def _store_scales(exponents, present, buffer):
     # Too large a scale becomes infinite, so the rows that it touches turn to NaN.
-    biased = gl.minimum(exponents.to(gl.int32), gl.where(present, 255 - MXFP4_SCALE_BIAS, 0)[None, :])
+    biased = gl.minimum(
+        exponents.to(gl.int32), gl.where(present, 255 - MXFP4_SCALE_BIAS, 0)[None, :]
+    )
     buffer.store(((biased + MXFP4_SCALE_BIAS) << 7).to(gl.int16).to(gl.bfloat16, bitcast=True))
 
 
@@ -175,7 +176,9 @@ def fill_ring(sources, batch, ring, S: gl.constexpr):
     cursor = find_stretch(batch, worker, gl.num_programs(0) // S.lanes, vector, S)
 
     tokens = gl.arange(0, S.tile, gl.SliceLayout(1, by_rows(COPY_WARPS)))
-    by_token: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [128 // S.tile, S.tile // 32], [1, 0])
+    by_token: gl.constexpr = gl.BlockedLayout(
+        [1, 1], [1, 32], [128 // S.tile, S.tile // 32], [1, 0]
+    )
     scale_tokens = gl.arange(0, S.tile, gl.SliceLayout(0, by_token))
     step, more = 0, 1
     while more != 0:

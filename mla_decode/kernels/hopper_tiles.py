@@ -191,7 +191,9 @@ def _load_q_step(q, FIRST: gl.constexpr, S: gl.constexpr):
     layout: gl.constexpr = gl.DotOperandLayout(1, product_layout(S.tile, S), 2)
     planes = ()
     for plane in gl.static_range(planes_of(S)):
-        planes += (q.index(plane).slice(FIRST, min(_KEY_STEP, q.shape[2]), 1).permute([1, 0]).load(layout),)
+        planes += (
+            q.index(plane).slice(FIRST, min(_KEY_STEP, q.shape[2]), 1).permute([1, 0]).load(layout),
+        )
     return planes
 
 

@@ -117,4 +117,6 @@ def merge_kernel(out, lse, scratch, workers, S: tl.constexpr):
         pieces = tl.arange(0, 16)[:, None, None]
         starts = row * LATENT + tl.arange(0, LATENT // 4)[None, :, None] * 4
         within = tl.arange(0, 4)[None, None, :]
-        merge_block(results, share, program % S.lanes, tl.cdiv(share.workers, 16), pieces, starts, within, S)
+        merge_block(
+            results, share, program % S.lanes, tl.cdiv(share.workers, 16), pieces, starts, within, S
+        )

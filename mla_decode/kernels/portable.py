@@ -31,7 +31,12 @@ from .spec import LATENT, UNSPECIALIZED_POINTERS, UNSPECIALIZED_SIZES
 
 @triton.jit
 def _store_piece(
-    results: Results, share: Share, top: tl.tensor, total: tl.tensor, sums: tl.tensor, S: tl.constexpr
+    results: Results,
+    share: Share,
+    top: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
     rows = tl.arange(0, S.rows)
     offsets = rows[None, :] * LATENT + tl.arange(0, LATENT)[:, None]

@@ -115,12 +115,16 @@ def _load_columns(
     if S.kv_format == "mxfp4":
         blocks = FIRST // 32 + tl.arange(0, WIDTH // 32)[None, :, None]
         wanted = present[:, None, None]
-        words = tl.load(rows[:, None, None] + blocks * 4 + tl.arange(0, 4)[None, None, :], wanted, 0)
+        words = tl.load(
+            rows[:, None, None] + blocks * 4 + tl.arange(0, 4)[None, None, :], wanted, 0
+        )
         exponents = tl.load(scale_rows[:, None, None] + blocks, wanted, 0).to(tl.int32)
         scales = (exponents << 23).to(tl.float32, bitcast=True)
         values = _widen_mxfp4(words, scales, S).reshape(S.tile, WIDTH)
     else:
-        values = tl.load(rows[:, None] + FIRST + tl.arange(0, WIDTH)[None, :], present[:, None], 0.0)
+        values = tl.load(
+            rows[:, None] + FIRST + tl.arange(0, WIDTH)[None, :], present[:, None], 0.0
+        )
         if values.dtype == tl.uint8:
             values = _widen_fp8(values, S.kv_format == "fp8_fnuz")
     return values

@@ -115,7 +115,9 @@ def find_stretch(batch, worker, workers, vector, S: tl.constexpr):
     scanned = worker * 0 + vector.shape[0]
     while (sequence == scanned) & (scanned < batch.size):
         ends = tl.associative_scan(_measure(batch, scanned + vector, S)[5], 0, _add_units)
-        sequence, sequence_unit = _skip_finished(ends + sequence_unit, start, sequence, sequence_unit)
+        sequence, sequence_unit = _skip_finished(
+            ends + sequence_unit, start, sequence, sequence_unit
+        )
         scanned += vector.shape[0]
     return Cursor(start, stop, units, sequence, sequence_unit)
 
@@ -191,4 +193,5 @@ def slot_offsets(slots, page_size: tl.constexpr, page_stride: tl.constexpr, stri
     else:
         offsets = (slots // page_size).to(tl.int64) * page_stride
         offsets += (slots % page_size).to(tl.int64) * stride
-    return offsets
+    either: tl.constexpr = page_stride | stride | 16
+    return tl.multiple_of(offsets, either & -either)  # Triton 3.9 loses track of this in our loops
