@@ -78,9 +78,8 @@ def main() -> None:
     print(
         f"{options.arch}, Triton {triton.__version__}. Loop: instructions per wave and 64 tokens.\n"
     )
-    print(
-        "| Format | Kernel | Tile, rows, warps, stages | Arithmetic | Registers | Spills | Shared KiB | Loop |"
-    )
+    print("| Format | Kernel | Tile, rows, warps, stages | Arithmetic", end=" ")
+    print("| Registers | Spills | Shared KiB | Loop |")
     print("|---" * 8 + "|")
     for kv_format in ("bf16", "fp8_fnuz" if options.arch == "gfx942" else "fp8", "mxfp4"):
         for tiling in offered_tilings(kv_format, options.arch):

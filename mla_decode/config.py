@@ -43,7 +43,7 @@ def offered_tilings(kv_format: str, arch: str) -> list[Tiling]:
     portable = _GFX950_TILINGS if arch == "gfx950" else _PORTABLE_TILINGS
     tilings += [Tiling("portable", *sizes) for sizes in portable]
     if arch == "gfx950" and kv_format == "fp8":
-        tilings += [Tiling("portable", tile, 16, tile // 16, 2, "native-fp8") for tile in (64, 128)]
+        tilings += [Tiling("portable", tile, 16, 4, 2, "native-fp8") for tile in (64, 128)]
     if arch == "gfx950" and kv_format == "mxfp4":
         tilings += [Tiling("portable", 64, 16, 4, 2, "hardware-mxfp4")]
     return tilings

@@ -16,7 +16,7 @@ def _import_aiter() -> ModuleType | str:
     """The module, or why there is none."""
     try:
         import aiter
-    except (ImportError, RuntimeError) as error:  # the latter is aiter's way to miss ROCm
+    except Exception as error:  # RuntimeError without ROCm, and others from a broken build
         return f"aiter does not import ({error})"
     if not hasattr(aiter, "mla_reduce_v1"):
         return "the installed `aiter` is not AMD's; PyPI's package of that name is another project"
@@ -61,7 +61,7 @@ class AiterLaunch:
         from ..kernels.quantize_q import quantize_q
 
         shape = problem.shape
-        self._key = PlanKey(shape.batch, shape.kv_len, splits, hardware.fp8_dtype, problem.q.device)
+        self._key = PlanKey(shape.batch, shape.kv_len, splits, hardware, problem.q.device)
         self._quantize_q = functools.partial(
             quantize_q, kv_len=shape.kv_len, dtype=hardware.fp8_dtype, dynamic=dynamic
         )
@@ -73,7 +73,9 @@ class AiterLaunch:
         assert not isinstance(aiter, str) and operands.kv_scale is not None
         plan, needs_reducer = AITER_PLANS.plan_for(aiter, self._key)
         qo_indptr = plan.qo_indptr if operands.qo_indptr is None else operands.qo_indptr
-        q, q_scale = self._quantize_q(operands.q, qo_indptr, operands.kv_extents)
+        # aiter masks scores before it scales them, so its scale must be positive.
+        sign = float((sm_scale > 0) - (sm_scale < 0))
+        q, q_scale = self._quantize_q(operands.q, sign, qo_indptr, operands.kv_extents)
         partials = (len(plan.reduce_partial_map), 1, AITER_HEADS)
         partial_out = out.new_empty((*partials, VALUE_WIDTH), dtype=torch.float32)
         partial_lse = out.new_empty((*partials, 1), dtype=torch.float32)
@@ -83,7 +85,7 @@ class AiterLaunch:
             plan.kv_indices, plan.last_page_lengths, None,
             plan.work_pointers, plan.work_indptr, plan.work_info,
             1, 1, 1,  # query tokens, page size, KV heads
-            sm_scale, partial_out, partial_lse, out,
+            abs(sm_scale) or 1.0, partial_out, partial_lse, out,
             q_scale=q_scale, kv_scale=operands.kv_scale.reshape(1),
         )  # fmt: skip
         if needs_reducer:

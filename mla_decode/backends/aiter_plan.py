@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..hardware import Hardware
+
 AITER_HEADS = 16
 _MOST_PLAN_BYTES = 256 * 2**20
 
@@ -19,7 +21,7 @@ class PlanKey(NamedTuple):
     batch: int
     kv_len: int
     splits: int
-    dtype: torch.dtype
+    hardware: Hardware
     device: torch.device
 
 
@@ -46,7 +48,8 @@ def default_splits(batch: int, kv_len: int, cores: int) -> int:
 
 
 def _make_plan(aiter: ModuleType, key: PlanKey) -> AiterPlan:
-    batch, kv_len, splits, dtype, device = key
+    batch, kv_len, splits, hardware, device = key
+    dtype = hardware.fp8_dtype
     # With both flags set, aiter runs one planner in buffers sized for another.
     planner = {"fast_mode": True, "intra_batch_mode": False}
     buffers = aiter.get_mla_metadata_info_v1(
@@ -60,6 +63,8 @@ def _make_plan(aiter: ModuleType, key: PlanKey) -> AiterPlan:
         torch.ones(batch, dtype=torch.int32, device=device),
         *(torch.empty(size, dtype=kind, device=device) for size, kind in buffers),
     )
+    if len(plan.work_indptr) <= hardware.cores:
+        raise ValueError(f"aiter counts fewer than this GPU's {hardware.cores} CUs: unset CU_NUM")
     aiter.get_mla_metadata_v1(
         plan.qo_indptr, plan.kv_indptr, plan.last_page_lengths, AITER_HEADS, 1, True,
         plan.work_pointers, plan.work_info, plan.work_indptr,  # not the order they were sized in

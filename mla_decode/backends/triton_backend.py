@@ -66,7 +66,11 @@ class PortableLaunch:
         self.workers = min(config.workers, most_workers(shape, tiling, hardware.cores))
         self.programs = self.workers * spec.lanes.value
         self.split = spec.split.value
-        self.options: dict[str, Any] = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
+        self.options: dict[str, Any] = {
+            "num_warps": tiling.warps,
+            "num_stages": tiling.stages,
+            "enable_fp_fusion": True,
+        }
         records = 2 * self.programs * tiling.rows if self.split else 0  # see `lay_out_results`
         self._scratch_size = records * (VALUE_WIDTH + 2) + 4 * self.programs
         self._q_strides = problem.q.strides[:2]

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from .hopper_ptx import grid_barrier, grid_barrier_phase, warp_uniform
 from .hopper_ring import (
     COPY_WARPS,
+    Ring,
     Sources,
     allocate_ring,
     await_filled,
@@ -23,6 +24,7 @@ from .hopper_ring import (
 )
 from .hopper_tiles import (
     MXFP4_SHORTFALL,
+    Columns,
     add_values,
     from_planes,
     hold_q,
@@ -33,7 +35,15 @@ from .hopper_tiles import (
     tile_scores,
     to_key_planes,
 )
-from .merge import clear_padding, finish_rows, lay_out_results, merge_block, record_row, store_stats
+from .merge import (
+    Results,
+    clear_padding,
+    finish_rows,
+    lay_out_results,
+    merge_block,
+    record_row,
+    store_stats,
+)
 from .schedule import Batch, Share, find_share
 from .softmax import LOG2_E, LOWEST, hide_unseen, normalizer, softmax_step
 from .spec import LATENT, UNSPECIALIZED_POINTERS, UNSPECIALIZED_SIZES, Spec
@@ -53,7 +63,7 @@ def _softmax_layout(spec: Spec) -> gl.BlockedLayout | gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _read_q(columns, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
+def _read_q(columns: Columns, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     width: gl.constexpr = columns.words.shape[2] * planes_of(S)
     threads: gl.constexpr = 32 * S.warps // S.rows  # to a row of Q
     across: gl.constexpr = threads // planes_of(S)
@@ -64,7 +74,7 @@ def _read_q(columns, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def _stage_q(ring, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
+def _stage_q(ring: Ring, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Move Q from the ring to its planes. Returns the factor that each row's scores then lack."""
     latent, rope = _read_q(ring.latent, stage, Q_TYPE, S), _read_q(ring.rope, stage, Q_TYPE, S)
     per_row: gl.constexpr = gl.SliceLayout(0, _softmax_layout(S))
@@ -90,7 +100,7 @@ def _stage_q(ring, stage, Q_TYPE: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def _scaled(sums, factor, S: gl.constexpr):
+def _scaled(sums: gl.tuple, factor: gl.tensor, S: gl.constexpr) -> tuple:
     scaled = ()
     for plane in gl.static_range(planes_of(S)):
         scaled += (sums[plane] * factor,)
@@ -98,14 +108,14 @@ def _scaled(sums, factor, S: gl.constexpr):
 
 
 @gluon.jit
-def _store_rows(pointer, values, count):
+def _store_rows(pointer: gl.tensor, values: gl.tensor, count: gl.tensor) -> None:
     rows = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
     columns = gl.arange(0, LATENT, gl.SliceLayout(0, values.type.layout))[None, :]
     gl.store(gl.multiple_of(pointer, 16) + rows * LATENT + columns, values, rows < count)
 
 
 @gluon.jit
-def _store_record(pointer, sums, count, S: gl.constexpr):
+def _store_record(pointer: gl.tensor, sums: gl.tuple, count: gl.tensor, S: gl.constexpr) -> None:
     planes = ()
     for plane in gl.static_range(planes_of(S)):
         planes += (sums[plane].permute([1, 0]),)
@@ -113,7 +123,13 @@ def _store_record(pointer, sums, count, S: gl.constexpr):
 
 
 @gluon.jit
-def _store_output(pointer, sums, count, staging, S: gl.constexpr):
+def _store_output(
+    pointer: gl.tensor,
+    sums: gl.tuple,
+    count: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    S: gl.constexpr,
+) -> None:
     """16-bit values go through shared memory, where Q was, to fill 16-byte stores."""
     out_type: gl.constexpr = pointer.dtype.element_ty
     layout: gl.constexpr = gl.BlockedLayout([1, 8 // planes_of(S)], [1, 32], [S.warps, 1], [1, 0])
@@ -127,7 +143,14 @@ def _store_output(pointer, sums, count, staging, S: gl.constexpr):
 
 
 @gluon.jit
-def _merge_part(results, share, worker, lane, PIECES: gl.constexpr, S: gl.constexpr):
+def _merge_part(
+    results: Results,
+    share: Share,
+    worker: gl.tensor,
+    lane: gl.tensor,
+    PIECES: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
     """Merge this worker's part of an item, in blocks that each take one trip to L2."""
     width: gl.constexpr = 2 * LATENT // PIECES  # of each of a block's eight runs
     deep: gl.constexpr = max(1, PIECES // 8)  # threads among which the pieces are divided
@@ -146,7 +169,9 @@ def _merge_part(results, share, worker, lane, PIECES: gl.constexpr, S: gl.conste
 
 
 @gluon.jit
-def _merge(results, share, worker, lane, S: gl.constexpr):
+def _merge(
+    results: Results, share: Share, worker: gl.tensor, lane: gl.tensor, S: gl.constexpr
+) -> None:
     if share.workers > 1:
         for level in gl.static_range(1, 9):  # blocks that suit 2, 4, ... 256 pieces
             if (share.workers - 1) >> (level - 1) == 1:
@@ -154,7 +179,14 @@ def _merge(results, share, worker, lane, S: gl.constexpr):
 
 
 @gluon.jit
-def _attend(sources, batch, ring, results, sm_scale, S: gl.constexpr):
+def _attend(
+    sources: Sources,
+    batch: Batch,
+    ring: Ring,
+    results: Results,
+    sm_scale: gl.tensor,
+    S: gl.constexpr,
+) -> None:
     worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
     layout: gl.constexpr = _softmax_layout(S)
     sums_layout: gl.constexpr = product_layout(LATENT // planes_of(S), S)
@@ -240,10 +272,12 @@ def _attend(sources, batch, ring, results, sm_scale, S: gl.constexpr):
     do_not_specialize=UNSPECIALIZED_SIZES, do_not_specialize_on_alignment=UNSPECIALIZED_POINTERS
 )
 def hopper_kernel(
-    q, q_token_stride, q_head_stride, kv, kv_scale, sm_scale,
-    qo_indptr, kv_extents, indices, size, total_q, slots, capacity, table_stride,
-    out, lse, scratch, S: gl.constexpr,
-):  # fmt: skip
+    q: gl.tensor, q_token_stride: gl.tensor, q_head_stride: gl.tensor,
+    kv: gl.tensor, kv_scale: gl.tensor, sm_scale: gl.tensor,
+    qo_indptr: gl.tensor, kv_extents: gl.tensor, indices: gl.tensor,
+    size: gl.tensor, total_q: gl.tensor, slots: gl.tensor, capacity: gl.tensor,
+    table_stride: gl.tensor, out: gl.tensor, lse: gl.tensor, scratch: gl.tensor, S: gl.constexpr,
+) -> None:  # fmt: skip
     """Grid: (lanes * workers,), launched cooperatively if `S.split`."""
     batch = Batch(qo_indptr, kv_extents, indices, size, total_q, slots, capacity, table_stride)
     prefetch_extents(batch, S)

@@ -45,25 +45,25 @@ PASSED:
 
 
 @gluon.jit
-def prefetch_span(pointer, size):
+def prefetch_span(pointer: gl.tensor, size: gl.tensor) -> None:
     """Ask for `size` bytes, a multiple of 16, to be brought into L2."""
     gl.inline_asm_elementwise(_PREFETCH_SPAN, "=r,l,r", [pointer, size], gl.int32, False, 1)
 
 
 @gluon.jit
-def prefetch_lines(pointers):
+def prefetch_lines(pointers: gl.tensor) -> None:
     asm: gl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(asm, "=r,l", [pointers], gl.int32, False, 1)
 
 
 @gluon.jit
-def grid_barrier_phase():
+def grid_barrier_phase() -> gl.tensor:
     """Read this at any time before `grid_barrier`."""
     return gl.inline_asm_elementwise(_READ_BARRIER, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def grid_barrier(phase, wait):
+def grid_barrier(phase: gl.tensor, wait: gl.tensor) -> None:
     """Arrive; if `wait`, also publish this program's stores and wait for all other programs."""
     amount = gl.where(gl.program_id(0) == 0, 0x7FFFFFFF - (gl.num_programs(0) - 2), 1)
     tl.debug_barrier()
@@ -73,7 +73,7 @@ def grid_barrier(phase, wait):
 
 
 @gluon.jit
-def warp_uniform(value):
+def warp_uniform(value: gl.tensor) -> gl.tensor:
     """Tell ptxas that a warp agrees on `value`, so what follows from it uses uniform registers."""
     asm: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
     return gl.inline_asm_elementwise(asm, "=r,r", [value], gl.int32, False, 1)

@@ -14,13 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from .hopper_ptx import prefetch_lines, prefetch_span
 from .hopper_tiles import MXFP4_SCALE_BIAS, Columns, allocate_columns, by_rows, planes_of
-from .schedule import Piece, find_slots, find_stretch, load_entries, slot_offsets, take_piece
+from .schedule import Batch, Piece, find_slots, find_stretch, load_entries, slot_offsets, take_piece
 from .softmax import query_pointers
 from .spec import LATENT, ROPE
 
 COPY_WARPS = gl.constexpr(4)
-H1 = gl.constexpr(16)
-H2 = gl.constexpr(48)
+_BLIND_GUESS = gl.constexpr(16)  # tokens prefetched before any length is known
+_INFORMED_GUESS = gl.constexpr(48)  # and once their sum is; more would delay Q and the lengths
 _HEADER_FIELDS = gl.constexpr(16)
 _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
@@ -43,7 +43,7 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def allocate_ring(S: gl.constexpr):
+def allocate_ring(S: gl.constexpr) -> Ring:
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     ring = Ring(
         allocate_columns(LATENT, S),
@@ -60,23 +60,23 @@ def allocate_ring(S: gl.constexpr):
 
 
 @gluon.jit
-def await_filled(ring, step, S: gl.constexpr):
+def await_filled(ring: Ring, step: gl.tensor, S: gl.constexpr) -> None:
     mbarrier.wait(ring.filled.index(step % S.stages), (step // S.stages) & 1)
 
 
 @gluon.jit
-def release(barriers, step, S: gl.constexpr):
+def release(barriers: gl.shared_memory_descriptor, step: gl.tensor, S: gl.constexpr) -> None:
     tl.debug_barrier()
     mbarrier.arrive(barriers.index(step % S.stages))
 
 
 @gluon.jit
-def _header_fields(WARPS: gl.constexpr):
+def _header_fields(WARPS: gl.constexpr) -> gl.tensor:
     return gl.arange(0, _HEADER_FIELDS, gl.BlockedLayout([_HEADER_FIELDS], [32], [WARPS], [0]))
 
 
 @gluon.jit
-def read_header(ring, stage, S: gl.constexpr):
+def read_header(ring: Ring, stage: gl.tensor, S: gl.constexpr) -> tuple:
     fields = _header_fields(S.warps)
     header = ring.header.index(stage).load(fields.type.layout)
     values = ()
@@ -87,7 +87,9 @@ def read_header(ring, stage, S: gl.constexpr):
 
 
 @gluon.jit
-def _write_header(ring, stage, piece, units, more):
+def _write_header(
+    ring: Ring, stage: gl.tensor, piece: Piece, units: gl.tensor, more: gl.tensor
+) -> None:
     fields = _header_fields(COPY_WARPS)
     header = gl.where(fields == 8, units, more)
     for field in gl.static_range(8):
@@ -96,7 +98,7 @@ def _write_header(ring, stage, piece, units, more):
 
 
 @gluon.jit
-def prefetch_extents(batch, S: gl.constexpr):
+def prefetch_extents(batch: Batch, S: gl.constexpr) -> None:
     threads = gl.arange(0, 32 * S.warps, gl.BlockedLayout([1], [32], [S.warps], [0]))
     sequences = gl.minimum(threads * 8, batch.size - 1)
     prefetch_lines(batch.kv_extents + sequences)
@@ -105,7 +107,7 @@ def prefetch_extents(batch, S: gl.constexpr):
 
 
 @gluon.jit
-def prefetch_guess(sources, batch, S: gl.constexpr):
+def prefetch_guess(sources: Sources, batch: Batch, S: gl.constexpr) -> None:
     """Fetch what this worker would read first if all lengths were equal, while they are unknown."""
     worker, workers = gl.program_id(0) // S.lanes, gl.num_programs(0) // S.lanes
     fraction = (worker + 0.5) / workers
@@ -115,25 +117,37 @@ def prefetch_guess(sources, batch, S: gl.constexpr):
     if S.addressing == "contiguous" and S.page_stride == S.token_stride * S.page_size:
         each = batch.slots // workers
         used = gl.minimum(gl.maximum(gl.load(batch.kv_extents + batch.size), 0), batch.slots)
-        _prefetch_tokens(sources, worker * each, gl.minimum(each, H1), S)
+        _prefetch_tokens(sources, worker * each, gl.minimum(each, _BLIND_GUESS), S)
         each = used.to(gl.int32) // workers
-        _prefetch_tokens(sources, worker * each + H1, gl.minimum(each - H1, H2), S)
+        _prefetch_tokens(
+            sources,
+            worker * each + _BLIND_GUESS,
+            gl.minimum(each - _BLIND_GUESS, _INFORMED_GUESS),
+            S,
+        )
 
 
 @gluon.jit
-def _prefetch_tokens(sources, first, count, S: gl.constexpr):
+def _prefetch_tokens(sources: Sources, first: gl.tensor, count: gl.tensor, S: gl.constexpr) -> None:
     size = gl.where(count > 0, (count - 1) * S.token_stride + (LATENT + ROPE) // planes_of(S), 0)
     prefetch_span(sources.kv + first.to(gl.int64) * S.token_stride, size * 2)
 
 
 @gluon.jit
-def _copy_words(rows, present, buffer):
+def _copy_words(rows: gl.tensor, present: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
     words = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, by_rows(COPY_WARPS)))
     _copy_async(buffer, rows[:, None] + words[None, :], present[:, None], cache_modifier=".cg")
 
 
 @gluon.jit
-def _start_stage(ring, step, latent, rope, present, S: gl.constexpr):
+def _start_stage(
+    ring: Ring,
+    step: gl.tensor,
+    latent: gl.tensor,
+    rope: gl.tensor,
+    present: gl.tensor,
+    S: gl.constexpr,
+) -> gl.tensor:
     """Once the stage is free, copy rows to it. It counts as filled only after they have landed."""
     stage = step % S.stages
     mbarrier.wait(ring.drained.index(stage), (step // S.stages + 1) & 1)
@@ -144,7 +158,9 @@ def _start_stage(ring, step, latent, rope, present, S: gl.constexpr):
 
 
 @gluon.jit
-def _start_q(sources, piece, ring, step, S: gl.constexpr):
+def _start_q(
+    sources: Sources, piece: Piece, ring: Ring, step: gl.tensor, S: gl.constexpr
+) -> gl.tensor:
     """A row of Q is as long as `planes` rows of the cache, and takes that many in the stage."""
     parts = gl.arange(0, S.rows * planes_of(S), gl.SliceLayout(1, by_rows(COPY_WARPS)))
     rows, part = parts // planes_of(S), parts % planes_of(S)
@@ -154,13 +170,17 @@ def _start_q(sources, piece, ring, step, S: gl.constexpr):
 
 
 @gluon.jit
-def _load_scales(rows, present, BLOCKS: gl.constexpr, LAYOUT: gl.constexpr):
+def _load_scales(
+    rows: gl.tensor, present: gl.tensor, BLOCKS: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
     blocks = gl.arange(0, BLOCKS, gl.SliceLayout(1, LAYOUT))
     return gl.load(rows[None, :] + blocks[:, None], present[None, :])
 
 
 @gluon.jit
-def _store_scales(exponents, present, buffer):
+def _store_scales(
+    exponents: gl.tensor, present: gl.tensor, buffer: gl.shared_memory_descriptor
+) -> None:
     # Too large a scale becomes infinite, so the rows that it touches turn to NaN.
     biased = gl.minimum(
         exponents.to(gl.int32), gl.where(present, 255 - MXFP4_SCALE_BIAS, 0)[None, :]
@@ -169,7 +189,7 @@ def _store_scales(exponents, present, buffer):
 
 
 @gluon.jit
-def fill_ring(sources, batch, ring, S: gl.constexpr):
+def fill_ring(sources: Sources, batch: Batch, ring: Ring, S: gl.constexpr) -> None:
     worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
     # Every warp scans the whole batch, which spares them all barriers.
     vector = gl.arange(0, 64, gl.BlockedLayout([2], [32], [COPY_WARPS], [0]))

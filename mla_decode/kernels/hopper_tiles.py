@@ -28,7 +28,7 @@ _UNPACK_FP8_KEYS = gl.constexpr("""{
     cvt.rn.f16x2.e4m3x2 $1, second;
 }""")
 
-# A word from each of two tokens: put bytes 0 and 2 side by side, and bytes 1 and 3, then widen each pair to fp16.
+# A word from each of two tokens: pair bytes 0 and 2, and bytes 1 and 3, then widen each pair.
 _UNPACK_FP8_VALUES = gl.constexpr("""{
     .reg .b32 sorted; .reg .b16 even, odd;
     prmt.b32 sorted, $2, 0, 0x3120;
@@ -104,7 +104,7 @@ def q_fits_registers(spec: Spec) -> bool:
 
 
 @gluon.jit
-def allocate_columns(VALUES: gl.constexpr, S: gl.constexpr):
+def allocate_columns(VALUES: gl.constexpr, S: gl.constexpr) -> Columns:
     width: gl.constexpr = VALUES // planes_of(S)
     scales: gl.constexpr = [S.stages, VALUES // 32, S.tile] if S.kv_format == "mxfp4" else [1, 1, 8]
     return Columns(
@@ -115,7 +115,7 @@ def allocate_columns(VALUES: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def to_key_planes(values, S: gl.constexpr):
+def to_key_planes(values: gl.tensor, S: gl.constexpr) -> tuple:
     """(rows, words * planes) into a tuple of (rows, words), in the order that keys unpack to."""
     rows: gl.constexpr = values.shape[0]
     words: gl.constexpr = values.shape[1] // planes_of(S)
@@ -133,7 +133,7 @@ def to_key_planes(values, S: gl.constexpr):
 
 
 @gluon.jit
-def from_planes(planes, S: gl.constexpr):
+def from_planes(planes: gl.tuple, S: gl.constexpr) -> gl.tensor:
     if planes_of(S) == 1:
         values = planes[0]
     elif planes_of(S) == 2:
@@ -144,7 +144,9 @@ def from_planes(planes, S: gl.constexpr):
 
 
 @gluon.jit
-def _spread_scales(scales, words, WORD_AXIS: gl.constexpr):
+def _spread_scales(
+    scales: gl.shared_memory_descriptor, words: gl.tensor, WORD_AXIS: gl.constexpr
+) -> gl.tensor:
     """Load each block's scale into the registers that hold its eight words."""
     if WORD_AXIS == 0:
         blocks = words.reshape([words.shape[0] // 8, 8, words.shape[1]])
@@ -157,7 +159,13 @@ def _spread_scales(scales, words, WORD_AXIS: gl.constexpr):
 
 
 @gluon.jit
-def _unpack(words, scales, WORD_AXIS: gl.constexpr, PRODUCT: gl.constexpr, S: gl.constexpr):
+def _unpack(
+    words: gl.shared_memory_descriptor,
+    scales: gl.shared_memory_descriptor,
+    WORD_AXIS: gl.constexpr,
+    PRODUCT: gl.constexpr,
+    S: gl.constexpr,
+) -> tuple:
     """From shared memory into a tuple of planes, each the left operand of a product."""
     packed = words.load(gl.DotOperandLayout(0, PRODUCT, 2))
     if S.kv_format == "fp8":
@@ -178,7 +186,7 @@ def _unpack(words, scales, WORD_AXIS: gl.constexpr, PRODUCT: gl.constexpr, S: gl
 
 
 @gluon.jit
-def _restate(buffer, stage):
+def _restate(buffer: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
     """`buffer.index(0)`, made to look as if it changed with the stage.
 
     Otherwise LLVM hoists dozens of product descriptors out of the loop and spills them.
@@ -187,7 +195,7 @@ def _restate(buffer, stage):
 
 
 @gluon.jit
-def _load_q_step(q, FIRST: gl.constexpr, S: gl.constexpr):
+def _load_q_step(q: gl.shared_memory_descriptor, FIRST: gl.constexpr, S: gl.constexpr) -> tuple:
     layout: gl.constexpr = gl.DotOperandLayout(1, product_layout(S.tile, S), 2)
     planes = ()
     for plane in gl.static_range(planes_of(S)):
@@ -198,7 +206,7 @@ def _load_q_step(q, FIRST: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def hold_q(columns, S: gl.constexpr):
+def hold_q(columns: Columns, S: gl.constexpr) -> tuple:
     """Q as the right operand of every step of `_add_scores`, if registers have room for it."""
     held = ()
     if q_fits_registers(S):
@@ -209,7 +217,9 @@ def hold_q(columns, S: gl.constexpr):
 
 
 @gluon.jit
-def _add_scores(columns, held_q, stage, scores, S: gl.constexpr):
+def _add_scores(
+    columns: Columns, held_q: gl.tuple, stage: gl.tensor, scores: gl.tuple, S: gl.constexpr
+) -> tuple:
     """Add K Q^T to `scores`: two halves of a sum, so that products need not wait for each other."""
     words, scales = columns.words.index(stage), columns.scales
     width: gl.constexpr = words.shape[1]
@@ -225,7 +235,14 @@ def _add_scores(columns, held_q, stage, scores, S: gl.constexpr):
 
 
 @gluon.jit
-def tile_scores(latent, rope, held_latent, held_rope, stage, S: gl.constexpr):
+def tile_scores(
+    latent: Columns,
+    rope: Columns,
+    held_latent: gl.tuple,
+    held_rope: gl.tuple,
+    stage: gl.tensor,
+    S: gl.constexpr,
+) -> gl.tensor:
     """K Q^T, as (tile, rows)."""
     scores = gl.zeros([S.tile, S.rows], gl.float32, product_layout(S.tile, S))
     if planes_of(S) == 1:
@@ -243,7 +260,13 @@ def tile_scores(latent, rope, held_latent, held_rope, stage, S: gl.constexpr):
 
 
 @gluon.jit
-def add_values(latent, stage, weights, sums, S: gl.constexpr):
+def add_values(
+    latent: Columns,
+    stage: gl.tensor,
+    weights: gl.shared_memory_descriptor,
+    sums: gl.tuple,
+    S: gl.constexpr,
+) -> tuple:
     """Add V^T P to `sums`, a tuple of (words, rows) planes. `weights` is (1, rows, tile)."""
     words, scales = latent.words.index(stage), latent.scales
     if planes_of(S) == 1:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .schedule import Share
+from .schedule import Batch, Share
 from .softmax import LN_2, LOWEST
 from .spec import LATENT
 
@@ -23,7 +23,9 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def lay_out_results(out, lse, scratch, workers, S: tl.constexpr):
+def lay_out_results(
+    out: tl.tensor, lse: tl.tensor, scratch: tl.tensor, workers: tl.tensor, S: tl.constexpr
+) -> Results:
     rows = workers * (2 * S.lanes * S.rows)
     stats = scratch + rows * LATENT
     notes = (stats + rows * 2).to(tl.pointer_type(tl.int32), bitcast=True)
@@ -31,7 +33,7 @@ def lay_out_results(out, lse, scratch, workers, S: tl.constexpr):
 
 
 @triton.jit
-def record_row(share, piece, lane, S: tl.constexpr):
+def record_row(share: Share, piece: tl.tensor, lane: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The first scratch row of a shared item's piece number `piece`.
 
     The next shared item starts at this one's last worker or later, so their records never meet.
@@ -40,13 +42,28 @@ def record_row(share, piece, lane, S: tl.constexpr):
 
 
 @triton.jit
-def store_stats(results, record, share, rows, top, total):
+def store_stats(
+    results: Results,
+    record: tl.tensor,
+    share: Share,
+    rows: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+) -> None:
     tl.store(results.stats + (record + rows) * 2, top, rows < share.rows)
     tl.store(results.stats + (record + rows) * 2 + 1, total, rows < share.rows)
 
 
 @triton.jit
-def finish_rows(results, share, rows, wanted, top, total, S: tl.constexpr):
+def finish_rows(
+    results: Results,
+    share: Share,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
     """Store the LSE, and return what to multiply the sums by: -inf and 0 for an empty row."""
     empty = total == 0
     total = tl.where(empty, 1.0, total)
@@ -57,7 +74,14 @@ def finish_rows(results, share, rows, wanted, top, total, S: tl.constexpr):
 
 
 @triton.jit
-def clear_padding(results, batch, program, programs, columns, S: tl.constexpr):
+def clear_padding(
+    results: Results,
+    batch: Batch,
+    program: tl.tensor,
+    programs: tl.tensor,
+    columns: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """Give 0 and -inf to the rows of q that qo_indptr assigns to no sequence."""
     if S.ragged:
         low = tl.minimum(tl.maximum(tl.load(batch.qo_indptr), 0), batch.total_q)
@@ -71,7 +95,16 @@ def clear_padding(results, batch, program, programs, columns, S: tl.constexpr):
 
 
 @triton.jit
-def merge_block(results, share, lane, rounds, pieces, starts, within, S: tl.constexpr):
+def merge_block(
+    results: Results,
+    share: Share,
+    lane: tl.tensor,
+    rounds: tl.tensor,
+    pieces: tl.tensor,
+    starts: tl.tensor,
+    within: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """Merge runs of an item's outputs, from P pieces in each of `rounds`.
 
     `pieces` is (P, 1, 1). The runs begin at elements `starts`, (1, R, 1), and span `within`,
@@ -101,13 +134,15 @@ def merge_block(results, share, lane, rounds, pieces, starts, within, S: tl.cons
 
 
 @triton.jit
-def leave_note(results, program, share):
+def leave_note(results: Results, program: tl.tensor, share: Share) -> None:
     for field in tl.static_range(4):
         tl.store(results.notes + program * 4 + field, share[field])
 
 
 @triton.jit(do_not_specialize=["workers"])
-def merge_kernel(out, lse, scratch, workers, S: tl.constexpr):
+def merge_kernel(
+    out: tl.tensor, lse: tl.tensor, scratch: tl.tensor, workers: tl.tensor, S: tl.constexpr
+) -> None:
     """The portable kernel's second launch. Grid: (lanes * workers, rows)."""
     program, row = tl.program_id(0), tl.program_id(1)
     results = lay_out_results(out, lse, scratch, workers, S)

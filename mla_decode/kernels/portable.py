@@ -83,8 +83,9 @@ def portable_kernel(
         top = tl.full([S.rows], LOWEST, tl.float32)
         totals = tl.zeros([S.tile, S.rows], tl.float32)
         sums = tl.zeros([LATENT, S.rows], tl.float32)
-        for first in range(piece.start, piece.stop, S.tile):
-            positions = first + tl.arange(0, S.tile)
+        # Counted from zero, or Triton 3.9 loses track of alignment and loads single elements.
+        for step in range(tl.cdiv(piece.stop - piece.start, S.tile)):
+            positions = piece.start + step * S.tile + tl.arange(0, S.tile)
             entries = load_entries(batch, piece, positions, S)
             tile_slots, present = find_slots(batch, piece, entries, positions, S)
             latent, rope = load_tile(kv, kv_scale, tile_slots, present, Q_TYPE, S)

@@ -23,22 +23,23 @@ def _load_flat(
 
 @triton.jit(do_not_specialize=["batch", "kv_len"])
 def quantize_q_kernel(
-    q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
+    q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, sign: tl.tensor,
     qo_indptr: tl.tensor, kv_indptr: tl.tensor, batch: tl.tensor, kv_len: tl.tensor,
     codes: tl.tensor, q_scale: tl.tensor, FNUZ: tl.constexpr, DYNAMIC: tl.constexpr,
 ) -> None:  # fmt: skip
     count = batch * (16 * (LATENT + ROPE))
     scale = tl.full([], 1.0, tl.float32)
     if DYNAMIC:
-        largest = tl.full([_Q_SCAN], 1e-30, tl.float32)  # so that zeros divide by something
+        largest = tl.zeros([_Q_SCAN], tl.float32)
         for first in range(0, count, _Q_SCAN):
             at = first + tl.arange(0, _Q_SCAN)
             magnitudes = tl.abs(_load_flat(q, token_stride, head_stride, at, count))
             largest = tl.maximum(largest, tl.where(magnitudes < float("inf"), magnitudes, 0.0))
         scale = tl.max(largest, 0) / (240.0 if FNUZ else 448.0)
+        scale = tl.where(scale > 1e-36, scale, 1.0)  # so that zeros divide by something
     for first in range(tl.program_id(0) * _Q_BLOCK, count, tl.num_programs(0) * _Q_BLOCK):
         places = first + tl.arange(0, _Q_BLOCK)
-        values = _load_flat(q, token_stride, head_stride, places, count)
+        values = _load_flat(q, token_stride, head_stride, places, count) * sign
         tl.store(codes + places, to_fp8_bytes(values / scale if DYNAMIC else values, FNUZ))
 
     if tl.program_id(0) == 0:
@@ -51,17 +52,18 @@ def quantize_q_kernel(
 
 def quantize_q(
     q: torch.Tensor,
+    sign: float,
     qo_indptr: torch.Tensor,
     kv_indptr: torch.Tensor,
     kv_len: int,
     dtype: torch.dtype,
     dynamic: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """(batch, 16, 576) q in fp8, and its scale. That is NaN if the plan would not fit the call."""
+    """(batch, 16, 576) `sign * q` in fp8, and its scale: NaN if the plan does not fit the call."""
     codes, q_scale = q.new_empty(q.shape, dtype=torch.uint8), q.new_empty(1, dtype=torch.float32)
     blocks = q.numel() // _Q_BLOCK.value
     quantize_q_kernel[(min(blocks, _DYNAMIC_PROGRAMS) if dynamic else blocks,)](
-        q, q.stride(0), q.stride(1), qo_indptr, kv_indptr, len(q), kv_len,
+        q, q.stride(0), q.stride(1), sign, qo_indptr, kv_indptr, len(q), kv_len,
         codes, q_scale, dtype == torch.float8_e4m3fnuz, dynamic,
     )  # fmt: skip
     return codes.view(dtype), q_scale

@@ -59,12 +59,14 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def _load_clamped(pointer, inside, low, high):
+def _load_clamped(
+    pointer: tl.tensor, inside: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(pointer, inside, 0), low), high).to(tl.int32)
 
 
 @triton.jit
-def _measure(batch, sequence, S: tl.constexpr):
+def _measure(batch: Batch, sequence: tl.tensor, S: tl.constexpr) -> tuple:
     """Extents of one sequence, or of a vector of them."""
     inside = sequence < batch.size
     if S.addressing == "paged":
@@ -88,19 +90,23 @@ def _measure(batch, sequence, S: tl.constexpr):
 
 
 @triton.jit
-def _add_units(a, b):
+def _add_units(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a + b, _MOST_UNITS)
 
 
 @triton.jit
-def _skip_finished(ends, unit, sequence, sequence_unit):
+def _skip_finished(
+    ends: tl.tensor, unit: tl.tensor, sequence: tl.tensor, sequence_unit: tl.tensor
+) -> tuple:
     finished = ends <= unit
     sequence += tl.sum(finished.to(tl.int32), 0)
     return sequence, tl.max(tl.where(finished, ends, sequence_unit), 0)
 
 
 @triton.jit
-def find_stretch(batch, worker, workers, vector, S: tl.constexpr):
+def find_stretch(
+    batch: Batch, worker: tl.tensor, workers: tl.tensor, vector: tl.tensor, S: tl.constexpr
+) -> Cursor:
     """A cursor at the start of this worker's stretch. `vector` is an arange of any length."""
     ends = tl.associative_scan(_measure(batch, vector, S)[5], 0, _add_units)
     used = tl.max(ends, 0)
@@ -123,7 +129,7 @@ def find_stretch(batch, worker, workers, vector, S: tl.constexpr):
 
 
 @triton.jit
-def take_piece(batch, cursor, lane, S: tl.constexpr):
+def take_piece(batch: Batch, cursor: Cursor, lane: tl.tensor, S: tl.constexpr) -> tuple:
     """The piece at the cursor, and the cursor behind it. Past the line's end it has no rows."""
     origin, kv_len, q_start, q_stop, item_units, units = _measure(batch, cursor.sequence, S)
     item = 0
@@ -150,19 +156,19 @@ def take_piece(batch, cursor, lane, S: tl.constexpr):
 
 
 @triton.jit
-def _worker_at(unit, units, workers):
+def _worker_at(unit: tl.tensor, units: tl.tensor, workers: tl.tensor) -> tl.tensor:
     return ((tl.minimum(unit + 1, units).to(tl.int64) * workers - 1) // units).to(tl.int32)
 
 
 @triton.jit
-def find_share(piece, units, workers, S: tl.constexpr):
+def find_share(piece: Piece, units: tl.tensor, workers: tl.tensor, S: tl.constexpr) -> Share:
     first = _worker_at(piece.item_start, units, workers)
     count = _worker_at(piece.item_stop - 1, units, workers) - first + 1
     return Share(piece.first_row, piece.rows, first, tl.where((piece.rows > 0) & S.split, count, 1))
 
 
 @triton.jit
-def load_entries(batch, piece, positions, S: tl.constexpr):
+def load_entries(batch: Batch, piece: Piece, positions: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Each position's entry in the indices or the block table; its slot, if there is neither."""
     inside = positions < piece.stop
     if S.addressing == "contiguous":
@@ -176,7 +182,9 @@ def load_entries(batch, piece, positions, S: tl.constexpr):
 
 
 @triton.jit
-def find_slots(batch, piece, entries, positions, S: tl.constexpr):
+def find_slots(
+    batch: Batch, piece: Piece, entries: tl.tensor, positions: tl.tensor, S: tl.constexpr
+) -> tuple:
     """The cache slots that the entries name, and which of them hold a token of this piece."""
     per_entry: tl.constexpr = S.page_size if S.addressing == "paged" else 1
     if S.addressing == "contiguous":
@@ -187,11 +195,12 @@ def find_slots(batch, piece, entries, positions, S: tl.constexpr):
 
 
 @triton.jit
-def slot_offsets(slots, page_size: tl.constexpr, page_stride: tl.constexpr, stride: tl.constexpr):
+def slot_offsets(
+    slots: tl.tensor, page_size: tl.constexpr, page_stride: tl.constexpr, stride: tl.constexpr
+) -> tl.tensor:
     if page_stride == page_size * stride:
         offsets = slots.to(tl.int64) * stride
     else:
         offsets = (slots // page_size).to(tl.int64) * page_stride
         offsets += (slots % page_size).to(tl.int64) * stride
-    either: tl.constexpr = page_stride | stride | 16
-    return tl.multiple_of(offsets, either & -either)  # Triton 3.9 loses track of this in our loops
+    return offsets

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .schedule import Piece
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 # The running maximum starts finite, so that a tile with no visible token computes no inf - inf.
@@ -10,14 +12,21 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def query_pointers(q, piece, rows, token_stride, head_stride, S: tl.constexpr):
+def query_pointers(
+    q: tl.tensor,
+    piece: Piece,
+    rows: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
     row = piece.first_row + rows
     tokens, heads = (row // S.heads).to(tl.int64), (row % S.heads).to(tl.int64)
     return q + tokens * token_stride + heads * head_stride
 
 
 @triton.jit
-def normalizer(largest, POWER: tl.constexpr):
+def normalizer(largest: tl.tensor, POWER: tl.constexpr) -> tuple:
     """The power of two that brings a row's largest magnitude to 2^POWER, and its inverse.
 
     Brought to 2^14, a bf16 row fits fp16 exactly, down to 2^-31 of its largest value.
@@ -28,7 +37,14 @@ def normalizer(largest, POWER: tl.constexpr):
 
 
 @triton.jit
-def hide_unseen(scores, piece, positions, present, rows, S: tl.constexpr):
+def hide_unseen(
+    scores: tl.tensor,
+    piece: Piece,
+    positions: tl.tensor,
+    present: tl.tensor,
+    rows: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
     visible = present[:, None]
     if S.causal:
         last = piece.diagonal + (piece.first_row + rows) // S.heads
@@ -37,7 +53,9 @@ def hide_unseen(scores, piece, positions, present, rows, S: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(scores, top, totals, BOOST: tl.constexpr):
+def softmax_step(
+    scores: tl.tensor, top: tl.tensor, totals: tl.tensor, BOOST: tl.constexpr
+) -> tuple:
     """Weights for one tile, and the factor by which all earlier sums decay.
 
     Weights come multiplied by BOOST, which keeps small ones alive in a narrow type. `totals` has

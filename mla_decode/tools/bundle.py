@@ -1,4 +1,4 @@
-"""`mla-decode bundle`: the package's own source, joined into the one file that the leaderboard takes.
+"""`mla-decode bundle`: the package's own source, joined into the leaderboard's single file.
 
 Modules are joined as text, so comments survive. That needs imports within the package to be
 `from .module import name`, without aliases, and top-level names to be unique across modules.
@@ -14,9 +14,7 @@ from ..table import TuningTable, table_to_dict
 
 _PACKAGE = Path(__file__).parents[1]
 _ROOT_MODULE = _PACKAGE / "leaderboard.py"
-_LEFT_OUT = (
-    _PACKAGE / "backends" / "hopper_launch.py"
-)  # with the NVIDIA-only kernel that it imports
+_LEFT_OUT = _PACKAGE / "backends" / "hopper_launch.py"  # and the NVIDIA kernel that it imports
 _MOST_BYTES = 100_000
 _BANNED_WORD = "stream"
 _HEADER = '''\
@@ -83,7 +81,7 @@ def bundle(kv_format: str | None, backend: str | None, table: TuningTable | None
     if backend in ("aiter", "aiter-dynamic") and kv_format not in (None, "fp8"):
         raise ValueError(f"backend {backend!r} needs format fp8, not {kv_format}")
     sections, plain_imports = [], set()
-    from_imports = collections.defaultdict(set)
+    from_imports: dict[str | None, set[str]] = collections.defaultdict(set)
     names: collections.Counter[str] = collections.Counter()
     for path, source, tree in _in_import_order(_ROOT_MODULE, {_LEFT_OUT}):
         imports: list[ast.stmt] = [*_own_imports(tree)]

@@ -1,0 +1,197 @@
+"""`decode` against float64, on every engine."""
+
+import random
+
+import pytest
+import torch
+from cases import (
+    ADDRESSINGS,
+    DEVICE,
+    FORMATS,
+    HARDWARE,
+    TASK_FORMATS,
+    assert_exact,
+    assert_rows_close,
+    ints,
+    make_case,
+    planting,
+    spread_block_scales,
+)
+
+from mla_decode import BlockTable, Contiguous, DenseCache, Fp8Cache, Mxfp4Cache, dequantize
+from mla_decode.config import ERROR_LIMITS, offered_tilings
+
+LENGTHS = [130, 1, 0, 64, 257]
+
+
+@pytest.mark.parametrize("addressing", ADDRESSINGS)
+@pytest.mark.parametrize("kv_format", FORMATS)
+def test_flat_and_peaked_scores(engine, kv_format, addressing):
+    for q_gain in (1, 12):
+        case = make_case(LENGTHS, kv_format, addressing, q_gain=q_gain)
+        assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize("kv_format", FORMATS)
+def test_fp16_queries(engine, kv_format):
+    case = make_case([70, 33], kv_format, q_dtype=torch.float16, q_gain=12)
+    assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+def test_one_planted_token_decides_the_output(engine, kv_format):
+    positions = [0, 31, 32, 63, 64, 127, 128, 139]
+    case = make_case([140] * 8, kv_format, edit=planting(positions))
+    planted = dequantize(case.cache)[[140 * b + at for b, at in enumerate(positions)], :, :512]
+    engine.force(workers=19)
+    out, _ = engine(case)
+    assert_rows_close(out, planted.double().expand(-1, 16, -1))
+
+
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+@pytest.mark.parametrize("workers", [1, 2, 3, 7, 16, 33, 67, 131])
+def test_every_token_counts_once_wherever_the_cuts_fall(kernel, kv_format, workers):
+    lengths = [700, 3, 0, 129] if DEVICE.type == "cpu" else [20000, 3, 0, 129, 5000]
+    case = make_case(lengths, kv_format, q_gain=0)
+    kernel.force(workers=workers)
+    result = kernel(case)
+    assert result[1][:, 0].double().exp().round().tolist() == lengths  # each weight is 1
+    assert_exact(result, case)
+
+
+def test_mxfp4_with_widely_differing_block_scales(engine):
+    case = make_case([200, 65], "mxfp4", edit=spread_block_scales)
+    assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+@pytest.mark.parametrize("power", [-40, 40])
+def test_bf16_queries_keep_their_range(engine, kv_format, power):
+    def rescale(q, sequences):
+        q *= 2.0**power
+        for sequence in sequences:
+            sequence *= 2.0**-power
+
+    case = make_case([100, 40], kv_format, edit=rescale)
+    assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_format"), [(1, "fp8"), (12, "mxfp4"), (32, "mxfp4"), (40, "fp8"), (128, "bf16")]
+)
+def test_any_head_count(engine, heads, kv_format):
+    case = make_case([150, 9], kv_format, heads=heads)
+    assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("q_lens", [2, [3, 0, 1, 9]], ids=["equal", "ragged"])
+def test_several_query_tokens(engine, q_lens, causal):
+    case = make_case([65, 20, 1, 4], "fp8", q_lens=q_lens, causal=causal)
+    assert_exact(engine(case), case)
+
+
+def test_a_batch_longer_than_one_scan_of_the_lengths(engine):
+    lengths = [0] * 600
+    lengths[0], lengths[255], lengths[256], lengths[599] = 5, 70, 3, 40
+    case = make_case(lengths, q_lens=[min(length, 1) for length in lengths], heads=16)
+    assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_calls(engine, seed):
+    draw = random.Random(seed)
+    lengths = [draw.choice([0, 1, 64, draw.randint(2, 200)]) for _ in range(draw.randint(1, 4))]
+    case = make_case(
+        lengths,
+        FORMATS[seed % 5],
+        draw.choice([*ADDRESSINGS, "paged"]),
+        page_size=draw.choice([1, 2, 7, 48, 64, 256]),
+        index_dtype=draw.choice([torch.int32, torch.int64]),
+        heads=draw.choice([1, 5, 8, 16, 24, 33]),
+        q_lens=draw.choice([1, 2, [draw.randint(0, 3) for _ in lengths]]),
+        q_dtype=draw.choice([torch.bfloat16, torch.bfloat16, torch.float16]),
+        q_gain=draw.choice([0.1, 1, 8]),
+        causal=draw.random() < 0.7,
+        seed=seed,
+    )
+    case.options["sm_scale"] *= draw.choice([1, 1.9, -1])
+    engine.force(workers=draw.randint(1, 9))
+    assert_exact(engine(case), case)
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "tiling"),
+    [(name, tiling) for name in TASK_FORMATS for tiling in offered_tilings(name, HARDWARE.arch)],
+    ids=str,
+)
+def test_every_tiling_of_this_device(kernel, kv_format, tiling):
+    if tiling.kernel != kernel.name:
+        pytest.skip("a tiling of the other kernel")
+    case = make_case([1100, 70], kv_format)
+    kernel.force(tiling=tiling, workers=3)
+    assert_rows_close(kernel(case)[0], case.expected()[0], ERROR_LIMITS[tiling.arithmetic])
+
+
+@pytest.mark.parametrize("kernel", ["portable"], indirect=True)
+@pytest.mark.parametrize("tiling", offered_tilings("fp8", "gfx950"), ids=str)
+def test_gfx950_fp8_tilings_keep_to_their_accuracy_class(kernel, tiling):
+    if HARDWARE.arch not in ("cpu", "gfx950"):
+        pytest.skip("sized for gfx950")
+    case = make_case([200, 70], "fp8")
+    kernel.force(tiling=tiling)
+    assert_rows_close(kernel(case)[0], case.expected()[0], ERROR_LIMITS[tiling.arithmetic])
+
+
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+def test_pages_and_queries_with_gaps_between_them(engine, kv_format):
+    def spaced(tensor):
+        raw = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        wide = raw.new_zeros((len(raw), 2 * raw.shape[1], raw.shape[2] + 16))
+        return wide[:, : raw.shape[1], : raw.shape[2]].copy_(raw).view(tensor.dtype)
+
+    case = make_case([100, 17], kv_format, "paged")
+    data = spaced(case.cache.data)
+    if kv_format == "mxfp4":
+        cache = Mxfp4Cache(data, spaced(case.cache.scales.view(-1, 16, 18)))
+    else:
+        cache = Fp8Cache(data, case.cache.scale) if kv_format == "fp8" else DenseCache(data)
+    table = case.addressing.table.repeat(1, 2)[:, : case.addressing.table.shape[1]]
+    pages = BlockTable(table, case.addressing.lengths)
+    assert_exact(engine(case.replace(q=spaced(case.q), cache=cache, addressing=pages)), case)
+
+
+def test_tensors_at_odd_addresses(engine):
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+    case = make_case([50, 17])
+    moved = case.replace(q=shifted(case.q), cache=DenseCache(shifted(case.cache.data)))
+    assert_exact(engine(moved), case)
+
+
+def test_out_is_filled_and_returned(engine):
+    case = make_case([40, 0])
+    out = case.q.new_full((2, 16, 512), torch.nan)
+    result = engine(case, out=out)
+    assert result[0] is out
+    assert_exact(result, case)
+
+
+@pytest.mark.parametrize("total_q", [0, 2])
+def test_an_empty_cache(engine, total_q):
+    case = make_case([1, 1])
+    nothing = {"cache": DenseCache(case.cache.data[:0]), "addressing": Contiguous(ints([0, 0, 0]))}
+    out, lse = engine(case.replace(q=case.q[:total_q], **nothing))
+    assert out.shape == (total_q, 16, 512) and not out.any() and lse.isneginf().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+def test_a_million_tokens(kernel, kv_format):
+    """A block table that repeats a few pages, and has one more at its very end."""
+    case = make_case([16 * 1024, 16], kv_format, "paged")
+    table = case.addressing.table[:1, :1024].repeat(1, 64)
+    table[0, -1] = case.addressing.table[1, 0]
+    case = case.replace(q=case.q[:1] * 3, addressing=BlockTable(table, ints([2**20])))
+    assert_exact(kernel(case), case)
