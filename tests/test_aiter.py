@@ -1,0 +1,326 @@
+"""The aiter backend, against a model of aiter, and against aiter itself wherever it imports."""
+
+import copy
+import sys
+import types
+
+import aiter_model
+import pytest
+import torch
+from aiter_model import Violation
+from cases import DEVICE, HARDWARE, assert_rows_close, indptr, make_case, planting
+
+from mla_decode import (
+    Contiguous,
+    Fp8Cache,
+    TuningTable,
+    custom_kernel,
+    decode,
+    dispatch,
+    generate_input,
+    quantize_fp8,
+)
+from mla_decode.backends import aiter_backend, aiter_plan
+from mla_decode.hardware import Hardware
+from mla_decode.inputs import BENCHMARK_SHAPES
+from mla_decode.kernels.quantize_q import quantize_q
+from mla_decode.problem import Shape
+from mla_decode.table import Entry
+from mla_decode.tools.workload import task_answer
+
+FP8_LIMIT = 5e-2
+CORES = [80, 228, 256, 304]
+
+
+@pytest.fixture(autouse=True)
+def _forget_aiter(monkeypatch):
+    monkeypatch.setattr(aiter_backend, "AITER_PLANS", aiter_plan.PlanStore())
+    yield
+    aiter_backend._import_aiter.cache_clear()
+    aiter_backend._reducer_keywords.cache_clear()
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(generation="pinned", cores=256, arch="gfx950"):
+        hardware = Hardware("model", arch, cores)
+        model = aiter_model.Model(cores, hardware.fp8_dtype)
+        model.module, ops = aiter_model.as_module(model, generation)
+        model.hardware = hardware
+        monkeypatch.setitem(sys.modules, "aiter", model.module)
+        monkeypatch.setattr(torch.ops, "aiter", ops, raising=False)
+        monkeypatch.setattr(dispatch, "hardware_of", lambda device: hardware)
+        aiter_backend._import_aiter.cache_clear()
+        return model
+
+    return install
+
+
+@pytest.fixture(params=["pinned", "newest", "real"])
+def fp8(request, install):
+    """Puts one aiter or another in place, and gives the fp8 dtype that it reads."""
+    if request.param != "real":
+        return install(request.param).fp8
+    if HARDWARE.arch not in ("gfx950", "gfx942") or isinstance(aiter_backend._import_aiter(), str):
+        pytest.skip("needs aiter and an AMD GPU")
+    return HARDWARE.fp8_dtype
+
+
+def task(batch, kv_len, dtype=torch.float8_e4m3fn, q_len=1, **options):
+    q, kv_data, *rest = generate_input(batch, q_len, kv_len, formats=["bf16"], **options)
+    cache = quantize_fp8(kv_data["bf16"], dtype=dtype)
+    return q, {"fp8": (cache.data, cache.scale)}, *rest
+
+
+def check(data, backend="aiter", limit=FP8_LIMIT, **options):
+    out = custom_kernel(data, backend=backend, **options)
+    assert_rows_close(out, task_answer(data, "fp8"), limit)
+    return out
+
+
+@pytest.mark.parametrize("shape", [*BENCHMARK_SHAPES, (4, 3000), (1, 1), (3, 17)], ids=str)
+def test_accuracy(fp8, shape):
+    if DEVICE.type == "cpu" and shape[0] * shape[1] > 2**15:
+        pytest.skip("too large for a CPU; its plan is tested")
+    check(task(*shape, fp8))
+
+
+@pytest.mark.parametrize("cores", CORES)
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
+def test_accuracy_on_other_devices(install, cores, arch):
+    check(task(4, 3000, install("newest", cores, arch).fp8))
+
+
+@pytest.mark.parametrize("cores", CORES)
+@pytest.mark.parametrize("shape", [*BENCHMARK_SHAPES, (4, 3000), (300, 1024)], ids=str)
+def test_plans_cover_every_token_and_reduce_only_splits(install, cores, shape):
+    model, (batch, kv_len) = install(cores=cores), shape
+    splits = aiter_plan.default_splits(batch, kv_len, cores)
+    key = aiter_plan.PlanKey(batch, kv_len, splits, model.hardware, DEVICE)
+    plan, needs_reducer = aiter_plan.PlanStore().plan_for(model.module, key)
+    rows = plan.work_info[: plan.work_indptr[cores]]
+    assert [*rows[:, 4].tolist(), batch * kv_len] == [0, *rows[:, 5].tolist()]
+    assert needs_reducer == (len(rows) > batch)
+
+
+def test_the_split_table_holds_on_256_cus():
+    splits = [aiter_plan.default_splits(*shape, 256) for shape in BENCHMARK_SHAPES]
+    assert splits == [16, 24, 8, 8, 4, 4, 1, 1]
+
+
+def test_planted_tokens(fp8):
+    positions = [0, 79, 80, 1023]
+    kv_format = "fp8" if fp8 == torch.float8_e4m3fn else "fp8_fnuz"
+    case = make_case([1024] * 4, kv_format, edit=planting(positions))
+    lengths = Contiguous(case.addressing.kv_indptr, equal_length=1024)
+    out = decode(case.q, case.cache, lengths, **case.options, backend="aiter")
+    assert_rows_close(out, case.expected()[0], FP8_LIMIT)
+
+
+@pytest.mark.parametrize("sm_scale", [0.07, 0.0, -0.04])
+def test_any_softmax_scale(fp8, sm_scale):
+    data = task(2, 100, fp8)
+    data[4]["sm_scale"] = sm_scale
+    check(data)
+
+
+@pytest.mark.parametrize("gain", [0, 1e-4, 1e3])
+def test_dynamic_scaling_for_q_outside_the_range_of_fp8(fp8, gain):
+    data = task(2, 100, fp8)
+    data[0].mul_(gain)
+    data[4]["sm_scale"] /= gain or 1
+    check(data, "aiter-dynamic")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+def test_q_saturates_and_rounds_to_nearest(dtype):
+    every = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.bfloat16)
+    q = every[~every.isnan()].repeat(2)[: 8 * 16 * 576].view(8, 16, 576)
+    codes, scale = quantize_q(q, 1.0, indptr([1] * 8), indptr([5] * 8), 5, dtype, False)
+    largest = torch.finfo(dtype).max
+    assert scale.item() == 1
+    assert torch.equal(codes.float(), q.float().clamp(-largest, largest).to(dtype).float())
+
+
+def test_a_known_shape_is_not_planned_again_and_outputs_are_fresh(install):
+    model, data = install(), task(4, 1024)
+    first, second = check(data, None), check(data, None)
+    assert model.calls == ["plan", "stage1", "reduce", "stage1", "reduce"]
+    assert first.data_ptr() != second.data_ptr()
+
+
+def test_the_reducer_is_skipped_where_nothing_is_split(install):
+    model = install()
+    check(task(3, 17))
+    assert model.calls == ["plan", "stage1"]
+
+
+def test_shapes_with_as_many_tokens_have_their_own_plans(fp8):
+    for shape in (2, 600), (3, 400), (2, 500), (2, 600):
+        check(task(*shape, fp8))
+
+
+def test_a_full_store_keeps_its_plans_and_plans_others_afresh(install, monkeypatch):
+    monkeypatch.setattr(aiter_plan, "_MOST_PLAN_BYTES", 20_000)
+    model = install()
+    for kv_len in (100, 200, 200, 100):
+        check(task(2, kv_len))
+    assert model.calls.count("plan") == 3
+
+
+@pytest.mark.parametrize("which", [2, 3], ids=["qo_indptr", "kv_indptr"])
+def test_a_false_claim_of_equal_lengths_is_loud(fp8, which):
+    data = task(3, 100, fp8)
+    check(data)
+    data[which][1] -= 1
+    assert custom_kernel(data, backend="aiter").isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: task(3, [70, 9, 30]), "equal lengths"),
+        (lambda: task(3, [70, 0, 70]), "none empty"),
+        (lambda: task(2, 40, heads=8), "16 heads"),
+        (lambda: task(2, 40, q_len=2), "one query token"),
+        (lambda: task(2, 40, torch.float8_e4m3fnuz), "cache in torch.float8_e4m3fn"),
+        (lambda: (lambda q, *rest: (q.half(), *rest))(*task(2, 40)), "q in bfloat16"),
+    ],
+)
+def test_what_aiter_dislikes_goes_to_triton(install, make, reason):
+    model, data = install(), make()
+    with pytest.raises(ValueError, match=reason):
+        custom_kernel(data, backend="aiter")
+    check(data, None, limit=5e-3)
+    assert model.calls == []
+
+
+def test_a_cache_of_4_gib_is_refused(install):
+    install()
+    tokens = 2**32 // 576 + 1
+    case = make_case([1], "fp8")
+    cache = Fp8Cache(case.cache.data.new_empty((tokens, 576)), case.cache.scale)
+    with pytest.raises(ValueError, match="4 GiB"):
+        decode(case.q, cache, Contiguous(indptr([tokens]), tokens), sm_scale=1, backend="aiter")
+
+
+@pytest.mark.parametrize("source", ["raise RuntimeError('no ROCm')", "unrelated = True"])
+def test_an_unusable_aiter(install, monkeypatch, tmp_path, source):
+    install()
+    (tmp_path / "aiter.py").write_text(source)
+    monkeypatch.delitem(sys.modules, "aiter")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match=r"no ROCm|another project"):
+        custom_kernel(task(2, 40), backend="aiter")
+    check(task(2, 40), None, limit=5e-3)
+
+
+def test_buffers_sized_for_too_few_cus_are_refused(install):
+    install().cores = 80
+    with pytest.raises(ValueError, match="CU_NUM"):
+        custom_kernel(task(2, 40))
+
+
+def test_a_table_sets_the_split_count(install):
+    model = install()
+    table = TuningTable(model.hardware, [Entry(Shape("fp8", 16, 1, 4, 1024), 1, 9.0)])
+    check(task(4, 1024), None, table=table)
+    assert model.calls == ["plan", "stage1"]
+
+
+def _rewire(module, name, change):
+    """From now on the backend's calls of this function are first changed."""
+    original = getattr(module, name)
+
+    def rewired(*arguments, **keywords):
+        call = types.SimpleNamespace(arguments=list(arguments), keywords=keywords)
+        change(call)
+        return original(*call.arguments, **call.keywords)
+
+    setattr(module, name, rewired)
+
+
+def both_planner_flags(module):
+    flags = {"intra_batch_mode": True}
+    _rewire(module, "get_mla_metadata_info_v1", lambda c: c.keywords.update(flags, num_kv_splits=8))
+    _rewire(module, "get_mla_metadata_v1", lambda c: c.keywords.update(max_split_per_batch=8))
+
+
+def pages_of_two(module):
+    _rewire(module, "get_mla_metadata_v1", lambda call: call.keywords.update(page_size=2))
+
+
+def buffers_in_the_order_of_their_sizes(module):
+    _rewire(module, "get_mla_metadata_v1", lambda c: c.arguments.insert(7, c.arguments.pop(8)))
+
+
+def positional_scales(module):
+    def change(call):
+        call.arguments += [call.keywords.pop("q_scale"), call.keywords.pop("kv_scale")]
+
+    _rewire(module, "mla_decode_stage1_asm_fwd", change)
+
+
+def reducer_always_skipped(module):
+    module.mla_reduce_v1 = lambda *arguments, **keywords: None
+
+
+@pytest.mark.parametrize(
+    ("trap", "caught"),
+    [
+        (both_planner_flags, "overrun of work_info_set"),
+        (pages_of_two, "page size"),
+        (buffers_in_the_order_of_their_sizes, "swapped"),
+        (positional_scales, "missing scale"),
+        (reducer_always_skipped, "relative error nan"),
+    ],
+)
+def test_the_model_catches_a_wrong_call(install, trap, caught):
+    trap(install("newest").module)
+    with pytest.raises((Violation, AssertionError), match=caught):
+        check(task(4, 3000))
+
+
+def test_the_model_catches_a_stale_plan(install, monkeypatch):
+    install()
+    check(task(2, 600))
+    (stored,) = aiter_backend.AITER_PLANS._plans.values()
+    monkeypatch.setattr(aiter_backend.AITER_PLANS, "plan_for", lambda aiter, key: stored)
+    with pytest.raises(Violation, match="stale plan"):
+        check(task(3, 400))
+
+
+def test_the_model_catches_a_freed_plan(install, monkeypatch):
+    install()
+    make_plan = aiter_plan._make_plan
+    monkeypatch.setattr(aiter_plan, "_make_plan", lambda *a: copy.deepcopy(make_plan(*a)))
+    with pytest.raises(Violation, match="freed"):
+        check(task(2, 600))
+
+
+@pytest.mark.parametrize(
+    ("make", "caught"),
+    [
+        (lambda: task(2, 40, torch.float8_e4m3fnuz), "wrong fp8 dtype"),
+        (lambda: task(2, 40, heads=32), "no kernel for this Q"),
+        (lambda: task(2, 40, q_len=2), "stale plan"),
+    ],
+)
+def test_the_model_catches_input_that_was_not_refused(install, monkeypatch, make, caught):
+    install()
+    monkeypatch.setattr(dispatch, "aiter_refusal", lambda problem, hardware: None)
+    monkeypatch.setattr(
+        "mla_decode.kernels.quantize_q.quantize_q",
+        lambda q, *rest, dtype, **options: (q.to(dtype), torch.ones(1, device=DEVICE)),
+    )
+    with pytest.raises(Violation, match=caught):
+        check(make())
+
+
+def test_the_model_catches_an_empty_sequence(install):
+    def empty_the_second(call):
+        call.arguments[1][2] = call.arguments[1][1]
+
+    _rewire(install().module, "get_mla_metadata_v1", empty_the_second)
+    with pytest.raises(Violation, match="empty sequence"):
+        check(task(3, 1000))
