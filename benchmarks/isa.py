@@ -45,7 +45,7 @@ def _number(pattern: str, text: str) -> int:
 def figures_of(compiled: Any) -> Figures:
     if "amdgcn" in compiled.asm:
         text = compiled.asm["amdgcn"]
-        patterns = r"(\.LBB\w+):", r"s_c?branch\w* (\.LBB\w+)", r"\s+([a-z]\w+)"
+        patterns = r"(\.LBB\w+):", r"s_c?branch\w* (\.LBB\w+)", r"\s*([a-z]\w+)"
         registers = _number(r"\.vgpr_count:\s+(\d+)", text)
         spills = _number(r"\.vgpr_spill_count:\s+(\d+)", text)
     else:

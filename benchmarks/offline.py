@@ -13,6 +13,9 @@ from mla_decode import generate_input
 from mla_decode.config import LaunchConfig, Tiling
 from mla_decode.dispatch import triton_launch
 from mla_decode.hardware import Hardware
+from mla_decode.kernels.merge import merge_kernel
+from mla_decode.kernels.quantize_q import quantize_q_kernel
+from mla_decode.kernels.write import write_kernel
 from mla_decode.problem import Operands, Options, describe
 
 TARGETS = {
@@ -55,3 +58,15 @@ def example_launch(
     problem = describe(operands, Options(kind, addressing, None, True, lse is not None, False))
     launch: Any = triton_launch(problem, Hardware(arch, arch, 128), LaunchConfig(tiling, 128))
     return launch, launch.arguments(operands, 1.0, q.new_empty((*q.shape[:2], 512)), lse)
+
+
+def compile_small_kernels(arch: str) -> list[int]:
+    """The sizes of the binaries of all kernels but the two that decode."""
+    launch, decoding = example_launch(arch, "bf16", Tiling("portable", 32, 16, 4, 2), "paged")
+    q, codes, indptr, scale = decoding[0], decoding[0].view(torch.uint8), decoding[6], decoding[-2]
+    quantizing = q, 9216, 576, 1.0, indptr, indptr, 2, 64, codes, scale, arch == "gfx942"
+    calls = [(merge_kernel, (*decoding[-4:-1], launch.workers, launch.spec))]
+    calls += [(quantize_q_kernel, (*quantizing, dynamic)) for dynamic in (False, True)]
+    for kv_format, *cache in ("bf16", q, q), ("fp8", codes, scale), ("mxfp4", codes, codes):
+        calls += [(write_kernel, (q, 576, indptr, 64, *cache, kv_format, 16, 9216, 576, 288, 18))]
+    return [len(compile_kernel(kernel, arguments, arch).kernel) for kernel, arguments in calls]

@@ -4,6 +4,7 @@ It plans, computes only from the plan and the scratch that it is handed, and poi
 not write. Where aiter would overrun a buffer, abort or return garbage, it raises `Violation`.
 """
 
+import itertools
 import types
 import weakref
 
@@ -24,7 +25,7 @@ def require(condition, message):
 
 def _plan_rows(kv_indptr, cores, splits, granularity):
     """Each CU's rows of (sequence, slot, kv_start, kv_end), as the fast planner divides them."""
-    spans = list(zip(kv_indptr, kv_indptr[1:], strict=False))
+    spans = list(itertools.pairwise(kv_indptr))
     blocks = [-(-(stop - start) // granularity) for start, stop in spans]
     shares = cores if splits < 0 else min(cores, splits * len(spans))
     full = -(-(sum(blocks) + PIECE_COST * len(spans)) // shares) + PIECE_COST
@@ -151,7 +152,7 @@ class Model:
         self.calls.append("reduce")
         require(q_len == 1 and final_map.dim() == 2 and len(indptr) == len(output) + 1, "bad maps")
         bounds = indptr.tolist()
-        for sequence, (start, stop) in enumerate(zip(bounds, bounds[1:], strict=False)):
+        for sequence, (start, stop) in enumerate(itertools.pairwise(bounds)):
             if stop - start > 1:
                 slots = partial_map[start:stop]
                 merged = (partial_lse[slots].softmax(0) * partial_output[slots]).sum(0)

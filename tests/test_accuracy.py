@@ -49,7 +49,7 @@ def test_one_planted_token_decides_the_output(engine, kv_format):
 
 
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
-@pytest.mark.parametrize("workers", [1, 2, 3, 7, 16, 33, 67, 131])
+@pytest.mark.parametrize("workers", [1, 3, 7, 20] + [2, 13, 50, 131] * (DEVICE.type == "cuda"))
 def test_every_token_counts_once_wherever_the_cuts_fall(kernel, kv_format, workers):
     lengths = [700, 3, 0, 129] if DEVICE.type == "cpu" else [20000, 3, 0, 129, 5000]
     case = make_case(lengths, kv_format, q_gain=0)

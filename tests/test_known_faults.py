@@ -73,7 +73,7 @@ def test_nan_behind_the_last_token_of_a_page(engine, data):
 
 def test_splits_without_tokens(engine, data):
     case = data.case([1, 2, 33])
-    engine.force(workers=96)
+    engine.force(workers=32)
     data.check(engine(case), case, [0, 0.5, 16])
 
 

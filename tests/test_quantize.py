@@ -14,7 +14,9 @@ def _row(*values):
     return torch.tensor([[*values] + [0.0] * (576 - len(values))], device=DEVICE)
 
 
-@pytest.mark.parametrize(("kv_format", "error"), [("fp8", 0.03), ("fp8_fnuz", 0.03), ("mxfp4", 0.12)])
+@pytest.mark.parametrize(
+    ("kv_format", "error"), [("fp8", 0.03), ("fp8_fnuz", 0.03), ("mxfp4", 0.12)]
+)
 @pytest.mark.parametrize("gain", [1e-20, 1, 1e20])
 def test_round_trip(kv_format, error, gain):
     values = normal(5, 7, 576).to(DEVICE) * gain

@@ -21,7 +21,10 @@ def test_opcheck(kv_format):
     tests += ["test_schema"] * (kv_format != "fp8")
     for op, arguments in (
         (torch.ops.mla_decode.decode, (case.q, kv, scale, None, extents, table, *options)),
-        (torch.ops.mla_decode.write_cache, (kv, scale, case.q[0, :2], ints([3, 1]), kind, False, None)),
+        (
+            torch.ops.mla_decode.write_cache,
+            (kv, scale, case.q[0, :2], ints([3, 1]), kind, False, None),
+        ),
     ):
         assert set(torch.library.opcheck(op, arguments, test_utils=tests).values()) == {"SUCCESS"}
 

@@ -51,6 +51,7 @@ def _specify(problem: Problem, config: LaunchConfig, hardware: Hardware) -> Spec
         stages=tiling.stages,
         split=not options.batch_invariant,
         arithmetic=tiling.arithmetic,
+        nvidia=hardware.arch.startswith("sm_"),
         native_fp8=_converts_natively(shape.kv_format, hardware.arch),
     )
 

@@ -63,7 +63,6 @@ def portable_kernel(
     table_stride: tl.tensor, out: tl.tensor, lse: tl.tensor, scratch: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (lanes * workers,)."""
-    Q_TYPE: tl.constexpr = q.dtype.element_ty
     BOOST: tl.constexpr = 2.0**8 if S.arithmetic == "native-fp8" else 2.0**14
     program, programs = tl.program_id(0), tl.num_programs(0)
     worker, lane, workers = program // S.lanes, program % S.lanes, programs // S.lanes
@@ -88,14 +87,14 @@ def portable_kernel(
             positions = piece.start + step * S.tile + tl.arange(0, S.tile)
             entries = load_entries(batch, piece, positions, S)
             tile_slots, present = find_slots(batch, piece, entries, positions, S)
-            latent, rope = load_tile(kv, kv_scale, tile_slots, present, Q_TYPE, S)
+            latent, rope = load_tile(kv, kv_scale, tile_slots, present, S)
             scores = tl.zeros([S.tile, S.rows], tl.float32)
             for limb in tl.static_range(len(limbs)):
                 scores = product(latent, limbs[limb][0], product(rope, limbs[limb][1], scores))
             scores *= scale[None, :]
             scores = hide_unseen(scores, piece, positions, present, tl.arange(0, S.rows), S)
             weights, decay, top, totals = softmax_step(scores, top, totals, BOOST)
-            sums = product(latent.T, as_operand(weights, Q_TYPE, S), sums * decay[None, :])
+            sums = product(latent.T, as_operand(weights, S), sums * decay[None, :])
 
         share = find_share(piece, cursor.units, workers, S)
         _store_piece(results, share, top, tl.sum(totals, 0), sums * (value_scale / BOOST), S)

@@ -26,16 +26,14 @@ def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def as_operand(values: tl.tensor, Q_TYPE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def as_operand(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Convert to the type in which this cache is multiplied."""
     if S.arithmetic == "native-fp8":
         values = values.to(tl.float8e4nv)
-    elif S.kv_format == "fp16":
-        values = values.to(tl.float16)
     elif S.kv_format == "bf16" or S.kv_format == "mxfp4":
         values = values.to(tl.bfloat16)
     else:
-        values = values.to(Q_TYPE)  # either holds every fp8 value
+        values = values.to(tl.float16)
     return values
 
 
@@ -51,12 +49,12 @@ def load_q(
     latent = tl.load(starts + tl.arange(0, LATENT)[:, None], wanted, 0.0)
     rope = tl.load(starts + LATENT + tl.arange(0, ROPE)[:, None], wanted, 0.0)
     lacking = tl.full([S.rows], 1.0, tl.float32)
-    if S.arithmetic == "native-fp8" or (S.kv_format == "fp16" and Q_TYPE == tl.bfloat16):
+    if as_operand(lacking, S).dtype != Q_TYPE and as_operand(lacking, S).dtype != tl.bfloat16:
         latent, rope = latent.to(tl.float32), rope.to(tl.float32)
         largest = tl.maximum(tl.max(tl.abs(latent), 0), tl.max(tl.abs(rope), 0))
         factor, lacking = normalizer(largest, 7 if S.arithmetic == "native-fp8" else 14)
         latent, rope = latent * factor[None, :], rope * factor[None, :]
-    high_latent, high_rope = as_operand(latent, Q_TYPE, S), as_operand(rope, Q_TYPE, S)
+    high_latent, high_rope = as_operand(latent, S), as_operand(rope, S)
     limbs = ((high_latent, high_rope),)
     if Q_TYPE == tl.float16 and high_rope.dtype == tl.bfloat16:  # 11 bits take two limbs of 8
         low_latent = (latent.to(tl.float32) - high_latent.to(tl.float32)).to(tl.bfloat16)
@@ -75,8 +73,12 @@ def _widen_fp8(codes: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _halves(pairs: tl.tensor) -> tl.tensor:
-    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+def _scaled_code(words: tl.tensor, scales: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """The fp32 bits of one of each word's eight values. Their lower half is zero."""
+    codes = words >> 4 * (CODE % 4)
+    pair = (codes & 0x00070007) << 9 | (codes & 0x00080008) << 12  # two fp16, 2^14 too small
+    half = (pair >> 16 * (CODE // 4)).to(tl.int16).to(tl.float16, bitcast=True)
+    return (half.to(tl.float32) * 16384.0 * scales).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
@@ -84,7 +86,7 @@ def _widen_mxfp4(words: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tl.ten
     """(tile, blocks, 4) words and (tile, blocks, 1) fp32 scales, as (tile, blocks, 4, ...) bf16."""
     if S.arithmetic == "hardware-mxfp4":
         words, scales = tl.broadcast(words, scales)
-        first, second, third, fourth = tl.inline_asm_elementwise(
+        pairs = tl.inline_asm_elementwise(
             _GFX950_UNPACK_MXFP4,
             "=&v,=&v,=&v,=&v,v,v",
             [words, scales],
@@ -92,15 +94,13 @@ def _widen_mxfp4(words: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tl.ten
             is_pure=True,
             pack=1,
         )
-        pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
-        values = _halves(pairs).to(tl.bfloat16, bitcast=True)
     else:
-        codes = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
-        # Codes n and n + 4 of a word become a pair of fp16 numbers, 2^14 too small.
-        halves = _halves((codes & 0x00070007) << 9 | (codes & 0x00080008) << 12)
-        halves = halves.to(tl.float16, bitcast=True).permute(0, 1, 2, 5, 3, 4) * 16384.0
-        values = (halves.to(tl.float32) * scales[:, :, :, None, None, None]).to(tl.bfloat16)
-    return values
+        pairs = ()
+        for code in tl.static_range(0, 8, 2):
+            even, odd = _scaled_code(words, scales, code), _scaled_code(words, scales, code + 1)
+            pairs += (even >> 16 | odd & 0xFFFF0000,)
+    joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
+    return tl.join(joined.to(tl.uint16), (joined >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
@@ -127,6 +127,14 @@ def _load_columns(
         )
         if values.dtype == tl.uint8:
             values = _widen_fp8(values, S.kv_format == "fp8_fnuz")
+        elif S.kv_format == "fp8_fnuz":
+            values = values.to(tl.float32)  # gfx942 has no instruction that goes straight to fp16
+    values = as_operand(values, S)
+    if S.nvidia and S.kv_format != "bf16" and S.kv_format != "fp16":
+        # Opaque, or Triton would move the widening behind shared memory, where warps repeat it.
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2
+        )
     return values
 
 
@@ -136,7 +144,6 @@ def load_tile(
     kv_scale: tl.tensor,
     slots: tl.tensor,
     present: tl.tensor,
-    Q_TYPE: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple:
     """The (tile, 512) latent and (tile, 64) RoPE values at `slots`; zero where not `present`."""
@@ -144,4 +151,4 @@ def load_tile(
     scales = kv_scale + slot_offsets(slots, S.page_size, S.scale_page_stride, S.scale_token_stride)
     latent = _load_columns(rows, scales, present, 0, LATENT, S)
     rope = _load_columns(rows, scales, present, LATENT, ROPE, S)
-    return as_operand(latent, Q_TYPE, S), as_operand(rope, Q_TYPE, S)
+    return latent, rope

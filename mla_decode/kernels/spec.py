@@ -34,6 +34,7 @@ class Spec:
     stages: tl.constexpr
     split: tl.constexpr  # whether several workers may share a sequence
     arithmetic: tl.constexpr  # "exact", "native-fp8" or "hardware-mxfp4"
+    nvidia: tl.constexpr
     native_fp8: tl.constexpr  # whether the target converts this cache's fp8 encoding by itself
 
     def __post_init__(self) -> None:
