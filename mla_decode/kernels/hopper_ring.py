@@ -19,8 +19,6 @@ from .softmax import query_pointers
 from .spec import LATENT, ROPE
 
 COPY_WARPS = gl.constexpr(4)
-_BLIND_GUESS = gl.constexpr(16)  # tokens prefetched before any length is known
-_INFORMED_GUESS = gl.constexpr(48)  # and once their sum is; more would delay Q and the lengths
 _HEADER_FIELDS = gl.constexpr(16)
 _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
@@ -116,21 +114,10 @@ def prefetch_guess(sources: Sources, batch: Batch, S: gl.constexpr) -> None:
     prefetch_span(sources.q + token.to(gl.int64) * sources.q_token_stride, size * 2)
     if S.addressing == "contiguous" and S.page_stride == S.token_stride * S.page_size:
         each = batch.slots // workers
-        used = gl.minimum(gl.maximum(gl.load(batch.kv_extents + batch.size), 0), batch.slots)
-        _prefetch_tokens(sources, worker * each, gl.minimum(each, _BLIND_GUESS), S)
-        each = used.to(gl.int32) // workers
-        _prefetch_tokens(
-            sources,
-            worker * each + _BLIND_GUESS,
-            gl.minimum(each - _BLIND_GUESS, _INFORMED_GUESS),
-            S,
-        )
-
-
-@gluon.jit
-def _prefetch_tokens(sources: Sources, first: gl.tensor, count: gl.tensor, S: gl.constexpr) -> None:
-    size = gl.where(count > 0, (count - 1) * S.token_stride + (LATENT + ROPE) // planes_of(S), 0)
-    prefetch_span(sources.kv + first.to(gl.int64) * S.token_stride, size * 2)
+        count = gl.minimum(each, 32 * planes_of(S))  # 36 KiB; more would delay Q and the lengths
+        size = (count - 1) * S.token_stride + (LATENT + ROPE) // planes_of(S)
+        first = sources.kv + (worker * each).to(gl.int64) * S.token_stride
+        prefetch_span(first, gl.where(count > 0, size * 2, 0))
 
 
 @gluon.jit
