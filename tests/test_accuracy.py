@@ -59,6 +59,18 @@ def test_every_token_counts_once_wherever_the_cuts_fall(kernel, kv_format, worke
     assert_exact(result, case)
 
 
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+def test_scores_that_keep_rising_or_falling(engine, kv_format):
+    def slopes(q, sequences):
+        for query, sequence, slope in zip(q, sequences, (0.7, 2.5, 9, -9), strict=True):
+            query[:, 512:] = slope
+            sequence[:, 512:] = torch.linspace(-4, 4, len(sequence))[:, None]
+
+    case = make_case([400] * 4, kv_format, edit=slopes)
+    engine.force(workers=1)
+    assert_exact(engine(case), case)
+
+
 def test_mxfp4_with_widely_differing_block_scales(engine):
     case = make_case([200, 65], "mxfp4", edit=spread_block_scales)
     assert_exact(engine(case), case)
