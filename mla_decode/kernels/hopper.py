@@ -4,7 +4,6 @@ Four warps copy into a ring in shared memory, running ahead across sequences. Th
 with tokens as the rows of each product, and at the end each merges its part of the shared items.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -22,6 +21,7 @@ from .hopper_ring import (
     read_header,
     release,
 )
+from .hopper_softmax import BOOST, allocate_exchange, scale_rows, weigh_tile
 from .hopper_tiles import (
     MXFP4_SHORTFALL,
     Columns,
@@ -31,7 +31,7 @@ from .hopper_tiles import (
     operand_type,
     planes_of,
     product_layout,
-    swizzled,
+    scale_planes,
     tile_scores,
     to_key_planes,
 )
@@ -45,21 +45,10 @@ from .merge import (
     store_stats,
 )
 from .schedule import Batch, Share, find_share
-from .softmax import LOG2_E, LOWEST, hide_unseen, normalizer, softmax_step
-from .spec import LATENT, UNSPECIALIZED_POINTERS, UNSPECIALIZED_SIZES, Spec
+from .softmax import LOG2_E, LOWEST, hide_unseen, normalizer
+from .spec import LATENT, UNSPECIALIZED_POINTERS, UNSPECIALIZED_SIZES
 
 _COPY_REGISTERS = gl.constexpr(72)
-_BOOST = gl.constexpr(2.0**14)  # the largest weight, which fp16 must hold
-
-
-@gluon.constexpr_function
-def _softmax_layout(spec: Spec) -> gl.BlockedLayout | gl.NVMMADistributedLayout:
-    """Each row of scores within one warp, if shared memory has room to rearrange them."""
-    tile, rows, warps = spec.tile.value, spec.rows.value, spec.warps.value
-    if rows == 64:
-        return product_layout(tile, spec)
-    threads = 32 * warps // rows
-    return gl.BlockedLayout([tile // threads, 1], [threads, 32 // threads], [1, warps], [0, 1])
 
 
 @gluon.jit
@@ -77,7 +66,7 @@ def _read_q(columns: Columns, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.cons
 def _stage_q(ring: Ring, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Move Q from the ring to its planes. Returns the factor that each row's scores then lack."""
     latent, rope = _read_q(ring.latent, stage, Q_TYPE, S), _read_q(ring.rope, stage, Q_TYPE, S)
-    per_row: gl.constexpr = gl.SliceLayout(0, _softmax_layout(S))
+    per_row: gl.constexpr = gl.SliceLayout(0, product_layout(S.tile, S))
     lacking = gl.full([S.rows], 1.0, gl.float32, per_row)
     if Q_TYPE != operand_type(S) or S.kv_format == "mxfp4":
         latent, rope = latent.to(gl.float32), rope.to(gl.float32)
@@ -97,14 +86,6 @@ def _stage_q(ring: Ring, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr
     if planes_of(S) == 1:
         hopper.fence_async_shared()
     return lacking
-
-
-@gluon.jit
-def _scaled(sums: gl.tuple, factor: gl.tensor, S: gl.constexpr) -> tuple:
-    scaled = ()
-    for plane in gl.static_range(planes_of(S)):
-        scaled += (sums[plane] * factor,)
-    return scaled
 
 
 @gluon.jit
@@ -188,13 +169,11 @@ def _attend(
     S: gl.constexpr,
 ) -> None:
     worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
-    layout: gl.constexpr = _softmax_layout(S)
+    layout: gl.constexpr = product_layout(S.tile, S)
     sums_layout: gl.constexpr = product_layout(LATENT // planes_of(S), S)
-    per_sum: gl.constexpr = gl.SliceLayout(0, sums_layout)
     tokens = gl.arange(0, S.tile, gl.SliceLayout(1, layout))
     rows = gl.arange(0, S.rows, gl.SliceLayout(0, layout))
-    weights = gl.allocate_shared_memory(operand_type(S), [1, S.rows, S.tile], swizzled(S.tile))
-    decays = gl.allocate_shared_memory(gl.float32, [S.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    exchange = allocate_exchange(S)
     if S.kv_format == "fp8":
         kv_scale = gl.load(sources.kv_scale)
     else:
@@ -216,6 +195,7 @@ def _attend(
         step += 1
         held_latent, held_rope = hold_q(ring.latent, S), hold_q(ring.rope, S)
         share = find_share(piece, units, gl.num_programs(0) // S.lanes, S)
+        seen_by_all = gl.minimum(piece.stop, piece.diagonal + piece.first_row // S.heads + 1)
 
         top = gl.full([S.rows], LOWEST, gl.float32, rows.type.layout)
         totals = gl.zeros([S.tile, S.rows], gl.float32, layout)
@@ -230,22 +210,18 @@ def _attend(
             else:
                 present = ring.present.index(stage).load(tokens.type.layout) != 0
             scores = tile_scores(ring.latent, ring.rope, held_latent, held_rope, stage, S)
-            scores = gl.convert_layout(scores, layout) * scale[None, :]
-            scores = hide_unseen(scores, piece, first + tokens, present, rows, S)
-            tile_weights, decay, top, totals = softmax_step(scores, top, totals, _BOOST)
-            weights.index(0).store(tile_weights.to(operand_type(S)).permute([1, 0]))
-            decays.store(decay)
-            if planes_of(S) == 1:
-                hopper.fence_async_shared()
-            tl.debug_barrier()
-            sums = _scaled(sums, decays.load(per_sum)[None, :], S)
-            sums = add_values(ring.latent, stage, weights, sums, S)
+            scores *= scale[None, :]
+            if S.addressing != "contiguous" or first + S.tile > seen_by_all:
+                scores = hide_unseen(scores, piece, first + tokens, present, rows, S)
+            is_first = first == piece.start
+            top, totals, sums = weigh_tile(scores, top, totals, sums, is_first, exchange, S)
+            sums = add_values(ring.latent, stage, exchange.weights, sums, S)
             release(ring.drained, step, S)
             step += 1
 
         if share.workers > 1:
             record = record_row(share, worker - share.first_worker, lane, S)
-            sums = _scaled(sums, kv_scale / _BOOST, S)
+            sums = scale_planes(sums, kv_scale / BOOST, S)
             _store_record(results.sums + record * LATENT, sums, share.rows, S)
             store_stats(results, record, share, rows, top, gl.sum(totals, 0))
             if share.first_worker < worker:
@@ -256,8 +232,8 @@ def _attend(
             inverse = finish_rows(
                 results, share, rows, rows < share.rows, top, gl.sum(totals, 0), S
             )
-            decays.store(inverse * (kv_scale / _BOOST))
-            sums = _scaled(sums, decays.load(per_sum)[None, :], S)
+            exchange.factors.store(inverse * (kv_scale / BOOST))
+            sums = scale_rows(sums, exchange, S)
             out = results.out + share.first_row.to(gl.int64) * LATENT
             _store_output(out, sums, share.rows, ring.latent.q, S)
 

@@ -144,6 +144,14 @@ def from_planes(planes: gl.tuple, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def scale_planes(sums: gl.tuple, factor: gl.tensor, S: gl.constexpr) -> tuple:
+    scaled = ()
+    for plane in gl.static_range(planes_of(S)):
+        scaled += (sums[plane] * factor,)
+    return scaled
+
+
+@gluon.jit
 def _spread_scales(
     scales: gl.shared_memory_descriptor, words: gl.tensor, WORD_AXIS: gl.constexpr
 ) -> gl.tensor:
