@@ -63,8 +63,14 @@ def figures_of(compiled: Any) -> Figures:
     return Figures(registers, spills, compiled.metadata.shared, loop)
 
 
-def measure(arch: str, kv_format: str, tiling: Tiling, addressing: str = "contiguous") -> Figures:
-    launch, arguments = example_launch(arch, kv_format, tiling, addressing)
+def measure(
+    arch: str,
+    kv_format: str,
+    tiling: Tiling,
+    addressing: str = "contiguous",
+    invariant: bool = False,
+) -> Figures:
+    launch, arguments = example_launch(arch, kv_format, tiling, addressing, invariant)
     return figures_of(compile_kernel(launch.kernel, arguments, arch, **launch.options))
 
 

@@ -38,7 +38,11 @@ def compile_kernel(kernel: Any, arguments: tuple[Any, ...], arch: str, **options
 
 
 def example_launch(
-    arch: str, kv_format: str, tiling: Tiling, addressing: str = "contiguous"
+    arch: str,
+    kv_format: str,
+    tiling: Tiling,
+    addressing: str = "contiguous",
+    invariant: bool = False,
 ) -> tuple[Any, tuple[Any, ...]]:
     """A launch and its arguments: the leaderboard's call, or an engine's paged one with an LSE."""
     task_format = {"fp16": "bf16", "fp8_fnuz": "fp8"}.get(kv_format, kv_format)
@@ -55,7 +59,7 @@ def example_launch(
         kv, extents, indices = kv.unflatten(0, (8, 16)), extents[1:], extents[1:, None]
     operands = Operands(q, kv, scale, qo_indptr, extents, indices)
     kind = "dense" if scale is None else task_format
-    problem = describe(operands, Options(kind, addressing, None, True, lse is not None, False))
+    problem = describe(operands, Options(kind, addressing, None, True, lse is not None, invariant))
     launch: Any = triton_launch(problem, Hardware(arch, arch, 128), LaunchConfig(tiling, 128))
     return launch, launch.arguments(operands, 1.0, q.new_empty((*q.shape[:2], 512)), lse)
 

@@ -146,10 +146,13 @@ def run_decode(
 
     total_q, heads, _ = problem.q.shape
     if out is None:
-        out = operands.q.new_empty((total_q, heads, VALUE_WIDTH))
+        out = operands.q.new_empty(total_q, heads, VALUE_WIDTH)
     else:
         _check_out(out, operands, (total_q, heads, VALUE_WIDTH))
     lse = out.new_empty((total_q, heads), dtype=torch.float32) if options.with_lse else None
-    with torch.cuda.device(out.get_device()):  # -1, the CPU's number, changes nothing
+    if out.is_cuda and out.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(out.device):
+            launch(operands, float(sm_scale), out, lse)
+    else:  # a needless change of device would cost host time
         launch(operands, float(sm_scale), out, lse)
     return out, lse

@@ -24,9 +24,11 @@ def require_tensor(name: str, value: object) -> torch.Tensor:
 
 
 def form_of(name: str, value: object) -> Form:
-    tensor = require_tensor(name, value)
+    """Runs several times in every call, so it goes round the slower `Form(...)`."""
+    tensor = value if isinstance(value, torch.Tensor) else require_tensor(name, value)
     aligned = tensor.data_ptr() % 16 == 0
-    return Form(name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned)
+    fields = name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned
+    return tuple.__new__(Form, fields)
 
 
 def require_form(form: Form, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:

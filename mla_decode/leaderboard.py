@@ -26,13 +26,12 @@ TaskInput = tuple[torch.Tensor, Mapping[str, Any], torch.Tensor, torch.Tensor, M
 
 
 def task_cache(kv_data: Mapping[str, Any], kv_format: str | None) -> Cache:
-    if not isinstance(kv_data, Mapping):
+    if not isinstance(kv_data, (dict, Mapping)):
         raise TypeError(f"kv_data must be a dict, not {type(kv_data).__name__}")
     if kv_format is None:
-        offered = [name for name in TASK_FORMATS if name in kv_data]
-        if not offered:
+        kv_format = next(filter(kv_data.__contains__, TASK_FORMATS), None)
+        if kv_format is None:
             raise ValueError(f"kv_data must hold one of {TASK_FORMATS}, but holds {list(kv_data)}")
-        kv_format = offered[0]
     elif kv_format not in TASK_FORMATS:
         raise ValueError(f"kv_format must be one of {TASK_FORMATS} or None, not {kv_format!r}")
     elif kv_format not in kv_data:
@@ -41,7 +40,7 @@ def task_cache(kv_data: Mapping[str, Any], kv_format: str | None) -> Cache:
     held = kv_data[kv_format]
     if kv_format == "bf16":
         cache: Cache = DenseCache(held)
-    elif isinstance(held, tuple | list) and len(held) == 2:
+    elif isinstance(held, (tuple, list)) and len(held) == 2:
         cache = Fp8Cache(*held) if kv_format == "fp8" else Mxfp4Cache(*held)
     else:
         raise TypeError(f"kv_data[{kv_format!r}] must be a pair of cache and scale")
@@ -56,7 +55,7 @@ def task_cache(kv_data: Mapping[str, Any], kv_format: str | None) -> Cache:
 def task_addressing(data: TaskInput, cache: Cache) -> Contiguous:
     """Checks the config against the tensors' shapes."""
     q, _, qo_indptr, kv_indptr, config = data
-    if not isinstance(config, Mapping):
+    if not isinstance(config, (dict, Mapping)):
         raise TypeError(f"config must be a dict, not {type(config).__name__}")
     if missing := _CONFIG_KEYS.difference(config):
         raise ValueError(f"config lacks {sorted(missing)}")
@@ -96,7 +95,7 @@ def custom_kernel(
     Returns a fresh (total_q, heads, 512) tensor. `kv_format` is by default the first of "fp8",
     "bf16" and "mxfp4" that `kv_data` holds. The other arguments are those of `decode`.
     """
-    if not isinstance(data, tuple | list) or len(data) != 5:
+    if not isinstance(data, (tuple, list)) or len(data) != 5:
         raise TypeError("data must be the tuple (q, kv_data, qo_indptr, kv_indptr, config)")
     q, kv_data, qo_indptr, _, config = data
     cache = task_cache(kv_data, kv_format)

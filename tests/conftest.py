@@ -18,8 +18,11 @@ KERNELS = ["portable", "hopper"] if ON_HOPPER else ["portable"]
 
 
 @pytest.fixture(autouse=True)
-def _forget_launches():
+def _start_afresh():
     dispatch.choose_launch.cache_clear()
+    yield
+    if DEVICE.type == "cuda" and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()  # parallel test processes share the GPU
 
 
 @contextlib.contextmanager

@@ -71,5 +71,11 @@ def test_sm_90(in_child, kv_format, tiling):
 
 
 @pytest.mark.parametrize("arch", FORMATS)
+def test_the_batch_invariant_kernel(in_child, arch):
+    tiling = offered_tilings("bf16", arch)[0]
+    assert _count(in_child(measure, arch, "bf16", tiling, "paged", True), "mfma|MMA")
+
+
+@pytest.mark.parametrize("arch", FORMATS)
 def test_the_merge_and_the_quantizing_kernels(in_child, arch):
     assert all(in_child(compile_small_kernels, arch))

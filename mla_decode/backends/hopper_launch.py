@@ -29,4 +29,5 @@ class HopperLaunch(PortableLaunch):
             # so later calls can skip its search for the compiled kernel.
             grid = (self.programs, 1, 1)
             self._launcher = self.kernel.warmup(*arguments, grid=grid, **self.options)[grid]
+            self._as_bytes = self._scales_as_bytes = False  # from now on only addresses matter
         self._launcher(*arguments)

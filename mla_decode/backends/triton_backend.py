@@ -87,7 +87,7 @@ class PortableLaunch:
     ) -> tuple[Any, ...]:
         """Scratch is fresh, so concurrent calls and captured graphs each have their own."""
         q, kv, kv_scale, qo_indptr, extents, indices = operands
-        scratch = torch.empty(self._scratch_size, dtype=torch.float32, device=out.device)
+        scratch = out.new_empty(self._scratch_size, dtype=torch.float32)
         if self._as_bytes:
             kv = kv.view(torch.uint8)
         if kv_scale is None:

@@ -219,7 +219,7 @@ def _attend(
             release(ring.drained, step, S)
             step += 1
 
-        if share.workers > 1:
+        if S.split and share.workers > 1:  # Triton 3.6 crashes on a branch that it finds dead later
             record = record_row(share, worker - share.first_worker, lane, S)
             sums = scale_planes(sums, kv_scale / BOOST, S)
             _store_record(results.sums + record * LATENT, sums, share.rows, S)

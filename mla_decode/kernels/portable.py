@@ -41,7 +41,7 @@ def _store_piece(
     rows = tl.arange(0, S.rows)
     offsets = rows[None, :] * LATENT + tl.arange(0, LATENT)[:, None]
     wanted = rows < share.rows
-    if share.workers > 1:
+    if S.split and share.workers > 1:
         worker, lane = tl.program_id(0) // S.lanes, tl.program_id(0) % S.lanes
         record = record_row(share, worker - share.first_worker, lane, S)
         tl.store(results.sums + record * LATENT + offsets, sums, wanted[None, :])
