@@ -8,6 +8,7 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import triton
 
 from benchmarks.isa import measure
 from benchmarks.offline import SHARED_MEMORY, compile_small_kernels
@@ -67,8 +68,9 @@ def test_sm_90(in_child, kv_format, tiling):
     figures = in_child(measure, "sm_90", kv_format, tiling, addressing)
     assert figures.shared <= SHARED_MEMORY["sm_90"] and _count(figures, "HG?MMA")
     if tiling.kernel == "hopper":
-        assert figures.spills <= 64  # bytes
-        assert tiling.rows > 16 or _count(figures, "STL") == 0
+        assert _count(figures, "LDL|STL") <= (0 if tiling.rows == 16 else 12)
+        # Bytes of stack. Triton 3.9 spills more outside the tile loop than 3.6, which was timed.
+        assert figures.spills <= (32 if triton.__version__.startswith("3.6") else 256)
 
 
 @pytest.mark.parametrize("arch", FORMATS)
