@@ -26,7 +26,7 @@ TaskInput = tuple[torch.Tensor, Mapping[str, Any], torch.Tensor, torch.Tensor, M
 
 
 def task_cache(kv_data: Mapping[str, Any], kv_format: str | None) -> Cache:
-    if not isinstance(kv_data, (dict, Mapping)):
+    if not isinstance(kv_data, (dict, Mapping)):  # `dict` first: `Mapping` is slow to check
         raise TypeError(f"kv_data must be a dict, not {type(kv_data).__name__}")
     if kv_format is None:
         kv_format = next(filter(kv_data.__contains__, TASK_FORMATS), None)
