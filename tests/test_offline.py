@@ -68,6 +68,8 @@ def test_sm_90(in_child, kv_format, tiling):
     figures = in_child(measure, "sm_90", kv_format, tiling, addressing)
     assert figures.shared <= SHARED_MEMORY["sm_90"] and _count(figures, "HG?MMA")
     if tiling.kernel == "hopper":
+        # 32 rows of fp8 are the one tiling whose loop is short of registers.
+        assert _count(figures, "STL") <= (3 if (kv_format, tiling.rows) == ("fp8", 32) else 0)
         assert _count(figures, "LDL|STL") <= (0 if tiling.rows == 16 else 12)
         # Bytes of stack. Triton 3.9 spills more outside the tile loop than 3.6, which was timed.
         assert figures.spills <= (32 if triton.__version__.startswith("3.6") else 256)
