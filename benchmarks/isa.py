@@ -22,6 +22,7 @@ class Figures(NamedTuple):
     spills: int  # registers on AMD; bytes of stack on NVIDIA
     shared: int  # bytes
     loop: collections.Counter[str]  # opcodes in one step of the tile loop
+    listing: str  # the whole kernel's assembly
 
 
 def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> collections.Counter[str]:
@@ -60,7 +61,7 @@ def figures_of(compiled: Any) -> Figures:
         patterns = r"(\.L_x_\d+):", r"BRA .*\((\.L_x_\d+)\)", r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)"
         registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
     loop = _tile_loop(text.splitlines(), *patterns)
-    return Figures(registers, spills, compiled.metadata.shared, loop)
+    return Figures(registers, spills, compiled.metadata.shared, loop, text)
 
 
 def measure(

@@ -13,6 +13,7 @@ from mla_decode import generate_input
 from mla_decode.config import LaunchConfig, Tiling
 from mla_decode.dispatch import triton_launch
 from mla_decode.hardware import Hardware
+from mla_decode.kernels.hopper_eviction import copies_take_policy
 from mla_decode.kernels.merge import merge_kernel
 from mla_decode.kernels.quantize_q import quantize_q_kernel
 from mla_decode.kernels.write import write_kernel
@@ -34,7 +35,8 @@ def compile_kernel(kernel: Any, arguments: tuple[Any, ...], arch: str, **options
     bound, specialization, given = bind(*arguments, **options)
     parsed, *source = kernel._pack_args(backend, options, bound, specialization, given)
     source_type = GluonASTSource if kernel.is_gluon() else ASTSource
-    return triton.compile(source_type(kernel, *source), TARGETS[arch], parsed.__dict__)
+    with copies_take_policy():
+        return triton.compile(source_type(kernel, *source), TARGETS[arch], parsed.__dict__)
 
 
 def example_launch(

@@ -42,6 +42,13 @@ def _count(figures, pattern):
     return sum(count for opcode, count in figures.loop.items() if re.search(pattern, opcode))
 
 
+def _assert_copies_take_a_policy(listing):
+    """A policy travels in a pair of uniform registers. An odd first one is illegal."""
+    copies = re.findall(r"LDGSTS\S* \[(.*?)\], desc\[UR(\d+)\]", listing)
+    assert len(copies) == listing.count("LDGSTS.") > 0
+    assert all(re.fullmatch(r"R\d+", target) and int(pair) % 2 == 0 for target, pair in copies)
+
+
 @pytest.mark.parametrize(("kv_format", "tiling"), _shipped("gfx950"), ids=str)
 def test_gfx950(in_child, kv_format, tiling):
     figures = in_child(measure, "gfx950", kv_format, tiling)
@@ -73,6 +80,7 @@ def test_sm_90(in_child, kv_format, tiling):
         assert _count(figures, "LDL|STL") <= (0 if tiling.rows == 16 else 12)
         # Bytes of stack. Triton 3.9 spills more outside the tile loop than 3.6, which was timed.
         assert figures.spills <= (32 if triton.__version__.startswith("3.6") else 256)
+        _assert_copies_take_a_policy(figures.listing)
 
 
 @pytest.mark.parametrize("arch", FORMATS)

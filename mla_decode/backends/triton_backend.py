@@ -74,20 +74,23 @@ class PortableLaunch:
         }
         records = 2 * self.programs * tiling.rows if self.split else 0  # see `lay_out_results`
         self._scratch_size = records * (VALUE_WIDTH + 2) + 4 * self.programs
-        self._q_strides = problem.q.strides[:2]
-        self._sizes = (
+        self.q_strides = problem.q.strides[:2]
+        self.sizes = (
             shape.batch, problem.q.shape[0], problem.cache.slots,
             problem.capacity, problem.table_stride,
         )  # fmt: skip
         self._as_bytes = problem.options.cache_kind != "dense" and not spec.native_fp8.value
         self._scales_as_bytes = shape.kv_format == "mxfp4"
 
+    def new_scratch(self, out: torch.Tensor) -> torch.Tensor:
+        """Scratch is fresh, so concurrent calls and captured graphs each have their own."""
+        return out.new_empty(self._scratch_size, dtype=torch.float32)
+
     def arguments(
         self, operands: Operands, sm_scale: float, out: torch.Tensor, lse: torch.Tensor | None
     ) -> tuple[Any, ...]:
-        """Scratch is fresh, so concurrent calls and captured graphs each have their own."""
         q, kv, kv_scale, qo_indptr, extents, indices = operands
-        scratch = out.new_empty(self._scratch_size, dtype=torch.float32)
+        scratch = self.new_scratch(out)
         if self._as_bytes:
             kv = kv.view(torch.uint8)
         if kv_scale is None:
@@ -95,9 +98,9 @@ class PortableLaunch:
         elif self._scales_as_bytes:
             kv_scale = kv_scale.view(torch.uint8)
         return (
-            q, *self._q_strides, kv, kv_scale, sm_scale,
+            q, *self.q_strides, kv, kv_scale, sm_scale,
             extents if qo_indptr is None else qo_indptr, extents,
-            extents if indices is None else indices, *self._sizes,
+            extents if indices is None else indices, *self.sizes,
             out, scratch if lse is None else lse, scratch, self.spec,
         )  # fmt: skip
 

@@ -4,11 +4,12 @@ Four warps copy into a ring in shared memory, running ahead across sequences. Th
 with tokens as the rows of each product, and at the end each merges its part of the shared items.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from .hopper_ptx import grid_barrier, grid_barrier_phase, warp_uniform
+from .hopper_ptx import grid_arrive, grid_barrier_phase, grid_wait, warp_uniform
 from .hopper_ring import (
     COPY_WARPS,
     Ring,
@@ -63,9 +64,11 @@ def _read_q(columns: Columns, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.cons
 
 
 @gluon.jit
-def _stage_q(ring: Ring, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _stage_q(ring: Ring, step: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Move Q from the ring to its planes. Returns the factor that each row's scores then lack."""
+    stage = step % S.stages
     latent, rope = _read_q(ring.latent, stage, Q_TYPE, S), _read_q(ring.rope, stage, Q_TYPE, S)
+    release(ring.drained, step, S)
     per_row: gl.constexpr = gl.SliceLayout(0, product_layout(S.tile, S))
     lacking = gl.full([S.rows], 1.0, gl.float32, per_row)
     if Q_TYPE != operand_type(S) or S.kv_format == "mxfp4":
@@ -85,6 +88,7 @@ def _stage_q(ring: Ring, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr
         ring.rope.q.index(plane).store(rope_planes[plane])
     if planes_of(S) == 1:
         hopper.fence_async_shared()
+    tl.debug_barrier()
     return lacking
 
 
@@ -127,12 +131,13 @@ def _store_output(
 def _merge_part(
     results: Results,
     share: Share,
-    worker: gl.tensor,
-    lane: gl.tensor,
+    phase: gl.tensor,
+    waited: gl.tensor,
     PIECES: gl.constexpr,
     S: gl.constexpr,
-) -> None:
+) -> gl.tensor:
     """Merge this worker's part of an item, in blocks that each take one trip to L2."""
+    worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
     width: gl.constexpr = 2 * LATENT // PIECES  # of each of a block's eight runs
     deep: gl.constexpr = max(1, PIECES // 8)  # threads among which the pieces are divided
     layout: gl.constexpr = gl.BlockedLayout(
@@ -143,20 +148,32 @@ def _merge_part(
     within = gl.arange(0, width, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
     first = (worker - share.first_worker) * (8 * width)
     while first < share.rows * LATENT:
-        merge_block(
-            results, share, lane, 1, pieces, gl.multiple_of(first, 4) + runs * width, within, S
-        )
+        if not waited:  # this late, so that the way here is fetched and run while others finish
+            grid_wait(phase)
+        waited = gl.to_tensor(True)
+        starts = gl.multiple_of(first, 4) + runs * width
+        merge_block(results, share, lane, 1, pieces, starts, within, S)
         first += share.workers * (8 * width)
+    return waited
 
 
 @gluon.jit
-def _merge(
-    results: Results, share: Share, worker: gl.tensor, lane: gl.tensor, S: gl.constexpr
+def _merge_ends(
+    results: Results, continued: Share, opened: Share, phase: gl.tensor, S: gl.constexpr
 ) -> None:
-    if share.workers > 1:
+    """Merge the items at this stretch's two ends. One that is not shared has no workers."""
+    ends = (continued.workers > 0).to(gl.int32) + (opened.workers > 0).to(gl.int32)
+    grid_arrive(ends > 0)
+    share = continued
+    if continued.workers == 0:
+        share = opened
+    waited = gl.to_tensor(False)
+    for _end in range(ends):
+        bit_length = ((share.workers - 1).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 126
         for level in gl.static_range(1, 9):  # blocks that suit 2, 4, ... 256 pieces
-            if (share.workers - 1) >> (level - 1) == 1:
-                _merge_part(results, share, worker, lane, 1 << level, S)
+            if bit_length == level:
+                waited = _merge_part(results, share, phase, waited, 1 << level, S)
+        share = opened
 
 
 @gluon.jit
@@ -189,9 +206,8 @@ def _attend(
     while more != 0:
         await_filled(ring, step, S)
         piece, units, more = read_header(ring, step % S.stages, S)
-        scale = _stage_q(ring, step % S.stages, results.out.dtype.element_ty, S)
+        scale = _stage_q(ring, step, results.out.dtype.element_ty, S)
         scale = scale * (sm_scale * LOG2_E) * kv_scale
-        release(ring.drained, step, S)
         step += 1
         held_latent, held_rope = hold_q(ring.latent, S), hold_q(ring.rope, S)
         share = find_share(piece, units, gl.num_programs(0) // S.lanes, S)
@@ -238,10 +254,7 @@ def _attend(
             _store_output(out, sums, share.rows, ring.latent.q, S)
 
     if S.split:
-        grid_barrier(phase, continued.workers + opened.workers > 0)
-        for _end in range(2):
-            _merge(results, continued, worker, lane, S)
-            continued = opened
+        _merge_ends(results, continued, opened, phase, S)
 
 
 @gluon.jit(

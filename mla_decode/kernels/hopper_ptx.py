@@ -12,6 +12,12 @@ _PREFETCH_SPAN = gl.constexpr("""{
     @leader cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy;
     mov.b32 $0, 0;
 }""")
+_PREFETCH_SECTORS = gl.constexpr("""{
+    .reg .pred wanted;
+    setp.ne.u32 wanted, $2, 0;
+    @wanted prefetch.global.L1 [$1];
+    mov.b32 $0, 0;
+}""")
 
 # A cooperative launch comes with a word that the driver keeps for grid barriers, at the address in
 # two environment registers. By CUDA's convention the arrivals of one barrier add up to 2^31, so
@@ -23,20 +29,29 @@ _BARRIER_WORD = """
 _READ_BARRIER = gl.constexpr(
     "{" + _BARRIER_WORD + "ld.relaxed.gpu.global.u32 $0, [workspace + 4]; }"
 )
-_PASS_BARRIER = gl.constexpr(
+_ARRIVE = gl.constexpr(
     "{"
     + _BARRIER_WORD
     + """
-    .reg .pred done, alone; .reg .b32 now;
-    mov.u32 now, %tid.x;  setp.ne.u32 done, now, 0;
+    .reg .pred leader, publish, plain; .reg .b32 thread;
+    mov.u32 thread, %tid.x;  setp.eq.u32 leader, thread, 0;
+    setp.ne.and.u32 publish|plain, $2, 0, leader;
+    @publish red.release.gpu.global.add.u32 [workspace + 4], $1;
+    @plain red.relaxed.gpu.global.add.u32 [workspace + 4], $1;
+    mov.b32 $0, 0;
+}"""
+)
+# The second warp polls, since the first may still be held up by its release.
+_WAIT = gl.constexpr(
+    "{"
+    + _BARRIER_WORD
+    + """
+    .reg .pred done; .reg .b32 now;
+    mov.u32 now, %tid.x;  setp.ne.u32 done, now, 32;
     @done bra PASSED;
-    setp.eq.u32 alone, $3, 0;
-    @alone red.relaxed.gpu.global.add.u32 [workspace + 4], $1;
-    @alone bra PASSED;
-    red.release.gpu.global.add.u32 [workspace + 4], $1;
 WAIT:
     ld.acquire.gpu.global.u32 now, [workspace + 4];
-    xor.b32 now, now, $2;  setp.lt.s32 done, now, 0;
+    xor.b32 now, now, $1;  setp.lt.s32 done, now, 0;
     @!done bra WAIT;
 PASSED:
     mov.b32 $0, 0;
@@ -51,24 +66,29 @@ def prefetch_span(pointer: gl.tensor, size: gl.tensor) -> None:
 
 
 @gluon.jit
-def prefetch_lines(pointers: gl.tensor) -> None:
-    asm: gl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(asm, "=r,l", [pointers], gl.int32, False, 1)
+def prefetch_sectors(pointers: gl.tensor, wanted: gl.tensor) -> None:
+    gl.inline_asm_elementwise(
+        _PREFETCH_SECTORS, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, False, 1
+    )
 
 
 @gluon.jit
 def grid_barrier_phase() -> gl.tensor:
-    """Read this at any time before `grid_barrier`."""
+    """Read this at any time before `grid_arrive`."""
     return gl.inline_asm_elementwise(_READ_BARRIER, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def grid_barrier(phase: gl.tensor, wait: gl.tensor) -> None:
-    """Arrive; if `wait`, also publish this program's stores and wait for all other programs."""
+def grid_arrive(publish: gl.tensor) -> None:
+    """Every program arrives once. If `publish`, those that wait will see its earlier stores."""
     amount = gl.where(gl.program_id(0) == 0, 0x7FFFFFFF - (gl.num_programs(0) - 2), 1)
     tl.debug_barrier()
-    arguments = [amount, phase, wait.to(gl.int32)]
-    gl.inline_asm_elementwise(_PASS_BARRIER, "=r,r,r,r", arguments, gl.int32, False, 1)
+    gl.inline_asm_elementwise(_ARRIVE, "=r,r,r", [amount, publish.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def grid_wait(phase: gl.tensor) -> None:
+    gl.inline_asm_elementwise(_WAIT, "=r,r", [phase], gl.int32, False, 1)
     tl.debug_barrier()
 
 

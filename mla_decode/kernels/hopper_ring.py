@@ -12,7 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from .hopper_ptx import prefetch_lines, prefetch_span
+from .hopper_eviction import set_copy_policy
+from .hopper_ptx import prefetch_sectors, prefetch_span
 from .hopper_tiles import MXFP4_SCALE_BIAS, Columns, allocate_columns, by_rows, planes_of
 from .schedule import Batch, Piece, find_slots, find_stretch, load_entries, slot_offsets, take_piece
 from .softmax import query_pointers
@@ -20,6 +21,10 @@ from .spec import LATENT, ROPE
 
 COPY_WARPS = gl.constexpr(4)
 _HEADER_FIELDS = gl.constexpr(16)
+_SCAN_WIDTH = gl.constexpr(64)  # sequences that the schedule measures at a time
+# A call that reads less than this is faster if it displaces its own lines in L2, and not older ones
+# that may need writing back. A longer one is slower that way.
+_EVICT_FIRST_BYTES = gl.constexpr(200_000_000)
 _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
@@ -97,11 +102,12 @@ def _write_header(
 
 @gluon.jit
 def prefetch_extents(batch: Batch, S: gl.constexpr) -> None:
-    threads = gl.arange(0, 32 * S.warps, gl.BlockedLayout([1], [32], [S.warps], [0]))
-    sequences = gl.minimum(threads * 8, batch.size - 1)
-    prefetch_lines(batch.kv_extents + sequences)
+    """Spare the schedule's later steps their trips to memory. It loads a small batch in one."""
+    sequences = 8 * gl.arange(0, 32 * S.warps, gl.BlockedLayout([1], [32], [S.warps], [0]))
+    wanted = (sequences < batch.size) & (batch.size > _SCAN_WIDTH)
+    prefetch_sectors(batch.kv_extents + sequences, wanted)
     if S.ragged:
-        prefetch_lines(batch.qo_indptr + sequences)
+        prefetch_sectors(batch.qo_indptr + sequences, wanted)
 
 
 @gluon.jit
@@ -114,7 +120,7 @@ def prefetch_guess(sources: Sources, batch: Batch, S: gl.constexpr) -> None:
     prefetch_span(sources.q + token.to(gl.int64) * sources.q_token_stride, size * 2)
     if S.addressing == "contiguous" and S.page_stride == S.token_stride * S.page_size:
         each = batch.slots // workers
-        count = gl.minimum(each, 32 * planes_of(S))  # 36 KiB; more would delay Q and the lengths
+        count = gl.minimum(each, S.tile // 2)  # more would delay Q and the lengths
         size = (count - 1) * S.token_stride + (LATENT + ROPE) // planes_of(S)
         first = sources.kv + (worker * each).to(gl.int64) * S.token_stride
         prefetch_span(first, gl.where(count > 0, size * 2, 0))
@@ -179,8 +185,11 @@ def _store_scales(
 def fill_ring(sources: Sources, batch: Batch, ring: Ring, S: gl.constexpr) -> None:
     worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
     # Every warp scans the whole batch, which spares them all barriers.
-    vector = gl.arange(0, 64, gl.BlockedLayout([2], [32], [COPY_WARPS], [0]))
+    vector = gl.arange(0, _SCAN_WIDTH, gl.BlockedLayout([2], [32], [COPY_WARPS], [0]))
     cursor = find_stretch(batch, worker, gl.num_programs(0) // S.lanes, vector, S)
+    if S.lanes == 1:  # lanes count on finding each other's tokens in L2
+        tile_bytes: gl.constexpr = S.tile * 2 * (LATENT + ROPE) // planes_of(S)
+        set_copy_policy(cursor.units < _EVICT_FIRST_BYTES // tile_bytes)
 
     tokens = gl.arange(0, S.tile, gl.SliceLayout(1, by_rows(COPY_WARPS)))
     by_token: gl.constexpr = gl.BlockedLayout(

@@ -55,6 +55,15 @@ def store_stats(
 
 
 @triton.jit
+def _load_stats(results: Results, rows: tl.tensor, present: tl.tensor) -> tuple:
+    """Each row's maximum and total, in one load."""
+    both = tl.load(results.stats.to(tl.pointer_type(tl.int64), bitcast=True) + rows, present, 0)
+    top = both.to(tl.int32).to(tl.float32, bitcast=True)
+    total = (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(present, top, LOWEST), total
+
+
+@triton.jit
 def finish_rows(
     results: Results,
     share: Share,
@@ -121,8 +130,7 @@ def merge_block(
         present = wanted & (pieces < share.workers - done)
         sums = results.sums + (record * LATENT + starts) + (pieces * (pitch * LATENT) + within)
         sums = tl.load(sums, present, 0.0)
-        stats = results.stats + (record + rows) * 2 + pieces * (pitch * 2)
-        tops, totals = tl.load(stats, present, LOWEST), tl.load(stats + 1, present, 0.0)
+        tops, totals = _load_stats(results, record + rows + pieces * pitch, present)
         new_top = tl.maximum(top, tl.max(tops, 0)[None, :, :])
         decay, weights = tl.exp2(top - new_top), tl.exp2(tops - new_top)
         total = total * decay + tl.sum(weights * totals, 0)[None, :, :]
