@@ -30,6 +30,7 @@ _HOPPER_TILINGS = {
     "fp8": [(64, 16, 8, 2), (64, 16, 8, 3), (128, 32, 8, 2)],
     "mxfp4": [(128, 16, 8, 2), (128, 16, 8, 4), (128, 32, 8, 3)],
 }
+_16_BIT = ("bf16", "fp16")
 _GFX950_TILINGS = [(64, 16, 4, 2), (32, 16, 4, 2)]
 _PORTABLE_TILINGS = [(32, 16, 4, 2), (16, 16, 4, 2)]  # these fit 64 KiB of shared memory
 
@@ -38,7 +39,7 @@ def offered_tilings(kv_format: str, arch: str) -> list[Tiling]:
     """Every tiling for this format and architecture, the preferred first."""
     tilings = []
     if arch == "sm_90" and kv_format != "fp8_fnuz":
-        family = "16-bit" if kv_format in ("bf16", "fp16") else kv_format
+        family = "16-bit" if kv_format in _16_BIT else kv_format
         tilings += [Tiling("hopper", *sizes) for sizes in _HOPPER_TILINGS[family]]
     portable = _GFX950_TILINGS if arch == "gfx950" else _PORTABLE_TILINGS
     tilings += [Tiling("portable", *sizes) for sizes in portable]
@@ -66,6 +67,12 @@ def default_workers(shape: Shape, tiling: Tiling, cores: int) -> int:
         resident * cores // count_lanes(shape, tiling, cores), most_workers(shape, tiling, cores)
     )
     most = max(1, min(most, shape.batch * -(-shape.kv_len // tiling.tile)))
+    # Half of Hopper's cores can read a 16-bit cache at full speed. So in a short call it pays to
+    # have one worker for each sequence, which leaves nothing to merge if lengths are equal.
+    short = shape.batch * shape.kv_len <= 2**16 and shape.heads * shape.q_len <= 16
+    enough = tiling.kernel == "hopper" and shape.kv_format in _16_BIT and shape.batch > 0.45 * cores
+    if short and enough and shape.batch <= most:
+        return shape.batch
     # If lengths are equal, cuts between sequences save merging, which is worth a few idle cores.
     for workers in range(most, most * 9 // 10, -1):
         if workers % shape.batch == 0 or shape.batch % workers == 0:

@@ -4,7 +4,6 @@ Four warps copy into a ring in shared memory, running ahead across sequences. Th
 with tokens as the rows of each product, and at the end each merges its part of the shared items.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -64,11 +63,9 @@ def _read_q(columns: Columns, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.cons
 
 
 @gluon.jit
-def _stage_q(ring: Ring, step: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _stage_q(ring: Ring, stage: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Move Q from the ring to its planes. Returns the factor that each row's scores then lack."""
-    stage = step % S.stages
     latent, rope = _read_q(ring.latent, stage, Q_TYPE, S), _read_q(ring.rope, stage, Q_TYPE, S)
-    release(ring.drained, step, S)
     per_row: gl.constexpr = gl.SliceLayout(0, product_layout(S.tile, S))
     lacking = gl.full([S.rows], 1.0, gl.float32, per_row)
     if Q_TYPE != operand_type(S) or S.kv_format == "mxfp4":
@@ -88,7 +85,6 @@ def _stage_q(ring: Ring, step: gl.tensor, Q_TYPE: gl.constexpr, S: gl.constexpr)
         ring.rope.q.index(plane).store(rope_planes[plane])
     if planes_of(S) == 1:
         hopper.fence_async_shared()
-    tl.debug_barrier()
     return lacking
 
 
@@ -129,32 +125,24 @@ def _store_output(
 
 @gluon.jit
 def _merge_part(
-    results: Results,
-    share: Share,
-    phase: gl.tensor,
-    waited: gl.tensor,
-    PIECES: gl.constexpr,
-    S: gl.constexpr,
-) -> gl.tensor:
+    results: Results, share: Share, phase: gl.tensor, PIECES: gl.constexpr, S: gl.constexpr
+) -> None:
     """Merge this worker's part of an item, in blocks that each take one trip to L2."""
     worker, lane = gl.program_id(0) // S.lanes, gl.program_id(0) % S.lanes
-    width: gl.constexpr = 2 * LATENT // PIECES  # of each of a block's eight runs
-    deep: gl.constexpr = max(1, PIECES // 8)  # threads among which the pieces are divided
+    block: gl.constexpr = 16 * LATENT // PIECES  # outputs
+    width: gl.constexpr = min(block // S.warps, LATENT)  # of each of a block's runs
+    deep: gl.constexpr = min(max(PIECES // S.warps, 1), 32)  # threads that divide the pieces
     layout: gl.constexpr = gl.BlockedLayout(
         [1, 1, 4], [deep, 1, 32 // deep], [1, S.warps, 1], [2, 0, 1]
     )
     pieces = gl.arange(0, PIECES, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
-    runs = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
+    runs = gl.arange(0, block // width, gl.SliceLayout(0, gl.SliceLayout(2, layout)))
     within = gl.arange(0, width, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
-    first = (worker - share.first_worker) * (8 * width)
+    first = (worker - share.first_worker) * block
     while first < share.rows * LATENT:
-        if not waited:  # this late, so that the way here is fetched and run while others finish
-            grid_wait(phase)
-        waited = gl.to_tensor(True)
-        starts = gl.multiple_of(first, 4) + runs * width
-        merge_block(results, share, lane, 1, pieces, starts, within, S)
-        first += share.workers * (8 * width)
-    return waited
+        starts = gl.multiple_of(first, 4) + runs[None, :][:, :, None] * width
+        merge_block(results, share, lane, 1, pieces, starts, within, S, grid_wait, phase)
+        first += share.workers * block
 
 
 @gluon.jit
@@ -167,12 +155,12 @@ def _merge_ends(
     share = continued
     if continued.workers == 0:
         share = opened
-    waited = gl.to_tensor(False)
     for _end in range(ends):
+        # A float's exponent, so that one jump replaces a chain of tests in cold code.
         bit_length = ((share.workers - 1).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 126
         for level in gl.static_range(1, 9):  # blocks that suit 2, 4, ... 256 pieces
             if bit_length == level:
-                waited = _merge_part(results, share, phase, waited, 1 << level, S)
+                _merge_part(results, share, phase, 1 << level, S)
         share = opened
 
 
@@ -206,8 +194,9 @@ def _attend(
     while more != 0:
         await_filled(ring, step, S)
         piece, units, more = read_header(ring, step % S.stages, S)
-        scale = _stage_q(ring, step, results.out.dtype.element_ty, S)
+        scale = _stage_q(ring, step % S.stages, results.out.dtype.element_ty, S)
         scale = scale * (sm_scale * LOG2_E) * kv_scale
+        release(ring.drained, step, S)
         step += 1
         held_latent, held_rope = hold_q(ring.latent, S), hold_q(ring.rope, S)
         share = find_share(piece, units, gl.num_programs(0) // S.lanes, S)

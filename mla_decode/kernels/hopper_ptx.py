@@ -88,6 +88,7 @@ def grid_arrive(publish: gl.tensor) -> None:
 
 @gluon.jit
 def grid_wait(phase: gl.tensor) -> None:
+    """Wait until all programs have arrived. It may be called any number of times."""
     gl.inline_asm_elementwise(_WAIT, "=r,r", [phase], gl.int32, False, 1)
     tl.debug_barrier()
 

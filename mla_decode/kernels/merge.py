@@ -113,11 +113,14 @@ def merge_block(
     starts: tl.tensor,
     within: tl.tensor,
     S: tl.constexpr,
+    WAIT: tl.constexpr,
+    phase: tl.tensor,
 ) -> None:
     """Merge runs of an item's outputs, from P pieces in each of `rounds`.
 
     `pieces` is (P, 1, 1). The runs begin at elements `starts`, (1, R, 1), and span `within`,
-    (1, 1, W), inside one row.
+    (1, 1, W), inside one row. If others are still writing records, `WAIT(phase)` waits for them.
+    It is called last thing before the loads, so that the wait hides all the work that leads there.
     """
     rows = starts // LATENT
     wanted = rows < share.rows
@@ -129,6 +132,8 @@ def merge_block(
         record = record_row(share, done, lane, S)
         present = wanted & (pieces < share.workers - done)
         sums = results.sums + (record * LATENT + starts) + (pieces * (pitch * LATENT) + within)
+        if WAIT is not None:
+            WAIT(phase)
         sums = tl.load(sums, present, 0.0)
         tops, totals = _load_stats(results, record + rows + pieces * pitch, present)
         new_top = tl.maximum(top, tl.max(tops, 0)[None, :, :])
@@ -160,6 +165,5 @@ def merge_kernel(
         pieces = tl.arange(0, 16)[:, None, None]
         starts = row * LATENT + tl.arange(0, LATENT // 4)[None, :, None] * 4
         within = tl.arange(0, 4)[None, None, :]
-        merge_block(
-            results, share, program % S.lanes, tl.cdiv(share.workers, 16), pieces, starts, within, S
-        )
+        lane, rounds = program % S.lanes, tl.cdiv(share.workers, 16)
+        merge_block(results, share, lane, rounds, pieces, starts, within, S, None, 0)
