@@ -70,7 +70,7 @@ class PortableLaunch:
         self.options: dict[str, Any] = {
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
-            "enable_fp_fusion": True,  # off by default in Triton 3.9
+            "enable_fp_fusion": True,  # Triton 3.10 is to turn it off by default
         }
         records = 2 * self.programs * tiling.rows if self.split else 0  # see `lay_out_results`
         self._scratch_size = records * (VALUE_WIDTH + 2) + 4 * self.programs
