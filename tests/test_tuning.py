@@ -88,6 +88,12 @@ def test_opt_in_arithmetic_is_tried_only_when_allowed():
         assert tried == {"exact", *allowed}
 
 
+def test_tune_tries_one_worker_for_each_sequence():
+    problem, h100 = Workload(100, 130, "fp8", 16, 1).problem, Hardware("H100", "sm_90", 132)
+    tried = list(tune.candidates(problem, h100, "triton", []))
+    assert LaunchConfig(offered_tilings("fp8", "sm_90")[0], 100) in tried
+
+
 def test_tune_keeps_the_fastest_and_earlier_shapes(two_candidates, tmp_path):
     path = tmp_path / "t.json"
     assert main([*TUNE, str(path)]) == 0

@@ -32,7 +32,7 @@ def candidates(
         enough_rows = tiling.rows < 2 * max(16, shape.heads * shape.q_len)
         if enough_rows and tiling.arithmetic in ("exact", *allowed):
             usual, most = default_workers(shape, tiling, cores), most_workers(shape, tiling, cores)
-            counts = {usual // 4, usual // 2, usual, usual * 2, cores, 2 * cores}
+            counts = {usual // 4, usual // 2, usual, usual * 2, cores, 2 * cores, shape.batch}
             for workers in sorted({max(1, min(count, most)) for count in counts}):
                 yield LaunchConfig(tiling, workers)
 
