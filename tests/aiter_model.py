@@ -11,6 +11,7 @@ import weakref
 import torch
 
 PIECE_COST = 16  # blocks that the planner charges for starting a piece
+TILE = 128  # tokens in each step of the first stage
 POISON = -(2**30)
 
 
@@ -51,6 +52,24 @@ def _fill(name, buffer, values):
     buffer.fill_(POISON)
     if values:
         buffer[: len(values)] = torch.tensor(values)
+
+
+def _attend(q, cache, slots, factor):
+    """One piece's output and LSE. Weights are rounded to fp8 against the running maximum.
+
+    The rest of a last tile is read from slot 0, with weights of zero, which do not hide a NaN.
+    """
+    row_max, total, sums = torch.full((len(q), 1), -torch.inf), 0.0, 0.0
+    for tile in slots.split(TILE):
+        padded = torch.nn.functional.pad(tile, (0, TILE - len(tile)))
+        keys = cache.view(torch.uint8)[padded].view(cache.dtype).float()
+        scores = q @ keys.T * factor
+        scores[:, len(tile) :] = -torch.inf
+        new_max = torch.maximum(row_max, scores.amax(1, keepdim=True))
+        weights, decay = (scores - new_max).exp(), (row_max - new_max).exp()
+        sums = sums * decay + weights.to(cache.dtype).float() @ keys[:, :512]
+        row_max, total = new_max, total * decay + weights.sum(1, keepdim=True)
+    return sums / total, (row_max + total.log())[:, 0]
 
 
 class Model:
@@ -138,15 +157,11 @@ class Model:
             require(end <= len(kv_page_indices), "overrun of the indices")
             slots = kv_page_indices[start:end]
             require(slots.max() < min(len(KV), 2**32 // 576), "overrun of the cache")
-            keys = KV.view(torch.uint8)[slots, 0, 0].view(self.fp8).float()
-            scores = Q[sequence].float() @ keys.T * factor
-            weights = (scores - scores.amax(1, keepdim=True)).exp()
-            sums = weights.to(self.fp8).float() @ keys[:, :512]
-            values = sums / weights.sum(1, keepdim=True) * kv_scale
+            values, lse = _attend(Q[sequence].float(), KV[:, 0, 0], slots, factor)
             if slot < 0:
-                output[sequence] = values
+                output[sequence] = values * kv_scale
             else:
-                splitData[slot, 0], splitLse[slot, 0, :, 0] = values, scores.logsumexp(1)
+                splitData[slot, 0], splitLse[slot, 0, :, 0] = values * kv_scale, lse
 
     def reduce(self, partial_output, partial_lse, indptr, final_map, partial_map, q_len, output):
         self.calls.append("reduce")
