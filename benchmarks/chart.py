@@ -1,47 +1,54 @@
-"""Draws the README's chart from what `benchmarks.compare --json` saved."""
+"""Draws the README's chart from what `benchmarks.cold` and `benchmarks.graph` saved."""
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from mla_decode.leaderboard import TASK_FORMATS
-from mla_decode.tools.timing import BYTES_PER_TOKEN
+_OURS = "mla_decode", "mla_decode, paged", "portable", "Read"
 
-_COLOURS = {
-    "mla_decode": "#1f6feb",
-    "FlashMLA": "#e08a1e",
-    "FlashInfer": "#8c8c8c",
-    "aiter": "#c33",
-}
+
+def _draw(axes: Any, title: str, rows: list[dict[str, Any]]) -> None:
+    """A bar for each case that has a peer. Everyone reads the same pages where they can."""
+    ratios = {}
+    for row in rows:
+        times = row["microseconds"]
+        if peers := [time for name, time in times.items() if name not in _OURS]:
+            ratios[row["label"]] = min(peers) / times.get("mla_decode, paged", times["mla_decode"])
+    colours = ["#1f6feb" if ratio >= 1 else "#d1492e" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(title=title, xlim=(0.4, 2.3))
+    axes.tick_params(labelsize=8)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("image", type=Path)
+    for name in "cold", "graph", "image":
+        parser.add_argument(name, type=Path)
     options = parser.parse_args()
-    saved = json.loads(options.results.read_bytes())
-    shapes, times = saved["leaderboard"]["shapes"], saved["leaderboard"]["microseconds"]
+    cold, graph = (json.loads(path.read_bytes()) for path in (options.cold, options.graph))
+    sparse = [
+        {**row, "label": f"{name}, {row['label']}"}
+        for name in ("v3.2", "v4")
+        for row in graph["suites"][name]
+    ]
 
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    figure.suptitle(f"Speed as a share of a pure read's. {saved['device']}")
-    legend = {}
-    for axes, kv_format in zip(figure.subplots(1, 3, sharey=True), TASK_FORMATS, strict=True):
-        names = [name for name in _COLOURS if f"{name}, {kv_format}" in times]
-        for at, name in enumerate(names):
-            pairs = zip(times[f"Read, {kv_format}"], times[f"{name}, {kv_format}"], strict=True)
-            shares = [100 * floor / time for floor, time in pairs]
-            places = [x + (at - (len(names) - 1) / 2) * 0.28 for x in range(len(shapes))]
-            legend[name] = axes.bar(places, shares, 0.28, color=_COLOURS[name])
-        axes.set_xticks(range(len(shapes)), shapes, rotation=45)
-        title = f"{kv_format}, {BYTES_PER_TOKEN[kv_format]} bytes a token"
-        axes.set(title=title, xlabel="batch / length", ylim=(0, 100))
-        axes.yaxis.set_major_formatter("{x:.0f}%")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(options.image, dpi=110)
+    figure = Figure(figsize=(13, 6), layout="constrained")
+    figure.suptitle(f"Speed over the fastest peer's. {graph['device']}")
+    panels = figure.subplot_mosaic("abe;cde")
+    for key, name in zip("ab", ("bf16", "fp8"), strict=True):
+        _draw(panels[key], f"Cold cache, {name}", cold["suites"][name])
+    for key, name in zip("cd", ("bf16", "fp8"), strict=True):
+        _draw(panels[key], f"In a graph, {name}", graph["suites"][name])
+    _draw(panels["e"], "In a graph, sparse", sparse)
+    figure.supxlabel("Cases are heads x query tokens, then batch / length", fontsize=9)
+    figure.savefig(options.image, dpi=100)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import triton
 
-from mla_decode.config import Tiling, offered_tilings
+from mla_decode.kernels.interface import Config
+from mla_decode.runtime.registry import KERNELS
 
-from .offline import TARGETS, compile_kernel, example_launch
+from .offline import SMS, compile_problem, example_problem
 
 
 class Figures(NamedTuple):
@@ -23,6 +24,7 @@ class Figures(NamedTuple):
     shared: int  # bytes
     loop: collections.Counter[str]  # opcodes in one step of the tile loop
     listing: str  # the whole kernel's assembly
+    ptx: str  # empty on AMD
 
 
 def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> collections.Counter[str]:
@@ -61,42 +63,58 @@ def figures_of(compiled: Any) -> Figures:
         patterns = r"(\.L_x_\d+):", r"BRA .*\((\.L_x_\d+)\)", r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)"
         registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
     loop = _tile_loop(text.splitlines(), *patterns)
-    return Figures(registers, spills, compiled.metadata.shared, loop, text)
+    return Figures(
+        registers, spills, compiled.metadata.shared, loop, text, compiled.asm.get("ptx", "")
+    )
 
 
 def measure(
     arch: str,
     kv_format: str,
-    tiling: Tiling,
+    config: Config | None = None,
     addressing: str = "contiguous",
-    invariant: bool = False,
+    **keywords: Any,
 ) -> Figures:
-    launch, arguments = example_launch(arch, kv_format, tiling, addressing, invariant)
-    return figures_of(compile_kernel(launch.kernel, arguments, arch, **launch.options))
+    """Of the kernel that decodes. The keywords are those of `example_problem`."""
+    if config is not None and config.tiling is not None:
+        keywords.setdefault("heads", config.tiling.block_m)
+    problem = example_problem(arch, kv_format, addressing, **keywords)
+    return figures_of(compile_problem(problem, config)[0])
+
+
+def offered_configs(arch: str, kv_format: str) -> list[Config]:
+    device = example_problem(arch, kv_format).variant.device
+    return [
+        Config(kernel.name, tiling, device.sms)
+        for kernel in KERNELS
+        for tiling in kernel.tilings(kv_format, device)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", choices=TARGETS, default="gfx950")
+    parser.add_argument("--arch", choices=SMS, default="gfx950")
+    parser.add_argument("--format", nargs="+", default=["bf16", "fp8", "mxfp4"])
+    parser.add_argument("--kernel", help="default: all")
     parser.add_argument(
-        "--addressing", choices=["contiguous", "indices", "paged"], default="contiguous"
+        "--addressing", choices=["contiguous", "indices", "paged", "topk"], default="contiguous"
     )
     options = parser.parse_args()
-    print(
-        f"{options.arch}, Triton {triton.__version__}. Loop: instructions per wave and 64 tokens.\n"
-    )
-    print("| Format | Kernel | Tile, rows, warps, stages | Arithmetic", end=" ")
+    print(f"{options.arch}, Triton {triton.__version__}.", end=" ")
+    print("Loop: instructions per wave and 64 tokens.\n")
+    print("| Format | Kernel | Tokens, rows, warps, stages | Arithmetic", end=" ")
     print("| Registers | Spills | Shared KiB | Loop |")
     print("|---" * 8 + "|")
-    for kv_format in ("bf16", "fp8_fnuz" if options.arch == "gfx942" else "fp8", "mxfp4"):
-        for tiling in offered_tilings(kv_format, options.arch):
-            found = measure(options.arch, kv_format, tiling, options.addressing)
-            cells = (
-                kv_format, tiling.kernel, ", ".join(map(str, tiling[1:5])), tiling.arithmetic,
-                found.registers, found.spills, round(found.shared / 1024),
-                found.loop.total() * 64 // tiling.tile,
-            )  # fmt: skip
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    for kv_format in options.format:
+        for config in offered_configs(options.arch, kv_format):
+            if options.kernel in (None, config.kernel) and (tiling := config.tiling) is not None:
+                found = measure(options.arch, kv_format, config, options.addressing)
+                cells = (
+                    kv_format, config.kernel, ", ".join(map(str, tiling[:4])), tiling.arithmetic,
+                    found.registers, found.spills, round(found.shared / 1024),
+                    found.loop.total() * 64 // tiling.block_n,
+                )  # fmt: skip
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

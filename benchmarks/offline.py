@@ -1,78 +1,106 @@
-"""Compile a launch for a GPU that is not there."""
+"""Compile a call for a GPU that is not there, through the package's own launch code."""
 
+import dataclasses
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.jit import create_function_from_signature
 
-from mla_decode import generate_input
-from mla_decode.config import LaunchConfig, Tiling
-from mla_decode.dispatch import triton_launch
-from mla_decode.hardware import Hardware
-from mla_decode.kernels.hopper_eviction import copies_take_policy
-from mla_decode.kernels.merge import merge_kernel
-from mla_decode.kernels.quantize_q import quantize_q_kernel
-from mla_decode.kernels.write import write_kernel
-from mla_decode.problem import Operands, Options, describe
+import mla_decode as mla
+from mla_decode.api.decoding import flatten_call
+from mla_decode.core.device import Device
+from mla_decode.formats.catalog import Cache, format_named
+from mla_decode.kernels.interface import Config
+from mla_decode.kernels.triton_compat import Binary
+from mla_decode.problem.addressing import Addressing
+from mla_decode.problem.describe import Problem, describe_call
+from mla_decode.runtime.dispatch import choose
+from mla_decode.runtime.registry import KERNELS
 
-TARGETS = {
-    "gfx950": GPUTarget("hip", "gfx950", 64),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_80": GPUTarget("cuda", 80, 32),
-}
-SHARED_MEMORY = {"gfx950": 160 * 1024, "gfx942": 64 * 1024, "sm_90": 227 * 1024, "sm_80": 99 * 1024}
+SMS = {
+    "gfx90a": 104, "gfx942": 304, "gfx950": 256, "gfx1100": 48, "gfx1201": 32, "sm_75": 40,
+    "sm_80": 108, "sm_89": 128, "sm_90": 132, "sm_100": 148, "sm_120": 170,
+}  # fmt: skip
 
 
-def compile_kernel(kernel: Any, arguments: tuple[Any, ...], arch: str, **options: Any) -> Any:
-    """Specializes on the CPU tensors in `arguments` just as a launch would on a GPU's."""
-    backend = make_backend(TARGETS[arch])
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialization, given = bind(*arguments, **options)
-    parsed, *source = kernel._pack_args(backend, options, bound, specialization, given)
-    source_type = GluonASTSource if kernel.is_gluon() else ASTSource
-    with copies_take_policy():
-        return triton.compile(source_type(kernel, *source), TARGETS[arch], parsed.__dict__)
+class _AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, arch: str) -> None:
+        self._arch = arch
+
+    def get_current_target(self) -> GPUTarget:
+        if self._arch.startswith("sm_"):
+            return GPUTarget("cuda", int(self._arch[3:]), 32)
+        return GPUTarget("hip", self._arch, 64 if self._arch.startswith("gfx9") else 32)
+
+    def get_current_device(self) -> str:
+        return self._arch
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
 
 
-def example_launch(
+def compile_for(arch: str, binary: Binary) -> Any:
+    """Use one process for each AMD target: Triton's backend remembers the first."""
+    triton.runtime.driver.set_active(_AbsentGpu(arch))
+    return binary.compile()
+
+
+def on_target(arch: str, *arguments: Any, **keywords: Any) -> Problem:
+    """The problem that this call of `decode`, on CPU tensors, would be on that GPU."""
+    problem = describe_call(*flatten_call(*arguments, **{"sm_scale": 1.0, **keywords}))
+    variant = problem.variant._replace(device=Device(arch, arch, SMS[arch]))
+    return dataclasses.replace(problem, variant=variant)
+
+
+def example_cache(kv_format: str, width: int | None = None, pages: int = 2) -> Cache:
+    values = torch.zeros(pages, 64, format_named(kv_format, width).key_width)
+    if kv_format in ("bf16", "fp16", "fp8", "fp8_fnuz"):
+        data = values.to(format_named(kv_format).dtypes[0])
+        return mla.Fp8Cache(data, torch.ones(1)) if data.itemsize == 1 else mla.DenseCache(data)
+    if kv_format == "mxfp4":
+        return mla.quantize_mxfp4(values, padded=True)
+    return mla.quantize_packed(values, kv_format)
+
+
+def example_problem(
     arch: str,
     kv_format: str,
-    tiling: Tiling,
     addressing: str = "contiguous",
-    invariant: bool = False,
-) -> tuple[Any, tuple[Any, ...]]:
-    """A launch and its arguments: the leaderboard's call, or an engine's paged one with an LSE."""
-    task_format = {"fp16": "bf16", "fp8_fnuz": "fp8"}.get(kv_format, kv_format)
-    q, kv_data, qo_indptr, extents, _ = generate_input(2, 1, 64, heads=tiling.rows, device="cpu")
-    kv, scale = (kv_data["bf16"], None) if task_format == "bf16" else kv_data[task_format]
-    if kv_format == "fp16":
-        q, kv = q.half(), kv.half()
-    elif kv_format == "fp8_fnuz":
-        kv = kv.view(torch.float8_e4m3fnuz)
-    indices = lse = None
-    if addressing != "contiguous":
-        indices, lse = extents, torch.empty(q.shape[:2])
-    if addressing == "paged":
-        kv, extents, indices = kv.unflatten(0, (8, 16)), extents[1:], extents[1:, None]
-    operands = Operands(q, kv, scale, qo_indptr, extents, indices)
-    kind = "dense" if scale is None else task_format
-    problem = describe(operands, Options(kind, addressing, None, True, lse is not None, invariant))
-    launch: Any = triton_launch(problem, Hardware(arch, arch, 128), LaunchConfig(tiling, 128))
-    return launch, launch.arguments(operands, 1.0, q.new_empty((*q.shape[:2], 512)), lse)
+    heads: int = 16,
+    *,
+    width: int | None = None,
+    q_dtype: torch.dtype | None = None,
+    extra: str | None = None,
+    **keywords: Any,
+) -> Problem:
+    """The leaderboard's call if it is contiguous, or else an engine's, with an LSE."""
+    indptr = torch.tensor([0, 1, 2], dtype=torch.int32)
+    rows = indptr.expand(2, 3)
+    where: dict[str, Addressing] = {
+        "contiguous": mla.Contiguous(indptr),
+        "indices": mla.TokenIndices(indptr, indptr),
+        "paged": mla.BlockTable(rows, indptr[1:]),
+        "topk": mla.TopK(rows),
+    }
+    usual: dict[str, Any] = (
+        {"qo_indptr": indptr} if addressing == "contiguous" else {"return_lse": True}
+    )
+    if extra is not None:
+        second = mla.ExtraCache(example_cache(extra), mla.TopK(rows, indptr[1:]))
+        usual |= {"extra": second, "sink": torch.zeros(heads)}
+    dtype = q_dtype or (torch.float16 if kv_format == "fp16" else torch.bfloat16)
+    q = torch.zeros(2, heads, format_named(kv_format, width).key_width, dtype=dtype)
+    return on_target(
+        arch, q, example_cache(kv_format, width), where[addressing], **usual | keywords
+    )
 
 
-def compile_small_kernels(arch: str) -> list[int]:
-    """The sizes of the binaries of all kernels but the two that decode."""
-    launch, decoding = example_launch(arch, "bf16", Tiling("portable", 32, 16, 4, 2), "paged")
-    q, codes, indptr, scale = decoding[0], decoding[0].view(torch.uint8), decoding[6], decoding[-2]
-    quantizing = q, 9216, 576, 1.0, indptr, indptr, 2, 64, codes, scale, arch == "gfx942"
-    calls = [(merge_kernel, (*decoding[-4:-1], launch.workers, launch.spec))]
-    calls += [(quantize_q_kernel, (*quantizing, dynamic)) for dynamic in (False, True)]
-    for kv_format, *cache in ("bf16", q, q), ("fp8", codes, scale), ("mxfp4", codes, codes):
-        calls += [(write_kernel, (q, 576, indptr, 64, *cache, kv_format, 16, 9216, 576, 288, 18))]
-    return [len(compile_kernel(kernel, arguments, arch).kernel) for kernel, arguments in calls]
+def compile_problem(problem: Problem, config: Config | None = None) -> list[Any]:
+    """Its kernels as Triton compiles them, the one that decodes first."""
+    config = config or choose(problem, None).config
+    kernel = next(kernel for kernel in KERNELS if kernel.name == config.kernel)
+    binaries = kernel.prepare(problem, config).binaries
+    return [compile_for(problem.variant.device.arch, binary) for binary in binaries]

@@ -1,4 +1,4 @@
-"""What an engine meets: pages, uneven batches, long contexts, host time and memory."""
+"""What else an engine meets: uneven batches, long contexts, padding, host time and memory."""
 
 import functools
 import random
@@ -8,63 +8,33 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from mla_decode import (
-    BlockTable,
-    DenseCache,
-    Fp8Cache,
-    Mxfp4Cache,
-    TokenIndices,
-    custom_kernel,
-    decode,
-    generate_input,
-)
-from mla_decode.formats import Cache
-from mla_decode.inputs import BENCHMARK_SHAPES
-from mla_decode.leaderboard import TASK_FORMATS, TaskInput
-from mla_decode.reference import relative_error
+from mla_decode import BlockTable, TokenIndices, custom_kernel, decode, generate_input, write_cache
+from mla_decode.core.device import default_device
+from mla_decode.leaderboard.inputs import BENCHMARK_SHAPES
+from mla_decode.leaderboard.task import TASK_FORMATS, TaskInput
 from mla_decode.tools.timing import microseconds
+from mla_decode.tools.workload import Case, Workload
 
-from .paging import into_pages
+from .graph import layers_of, replay_microseconds
 
 
 def _time(data: TaskInput) -> float:
     return microseconds(lambda: custom_kernel(data), data[0].device)
 
 
-def _paged_call(data: TaskInput, kv_format: str, page_size: int) -> Callable[[], torch.Tensor]:
-    """The same attention over shuffled pages. Single tokens are addressed as TokenIndices."""
-    q, kv_data, qo_indptr, kv_indptr, config = data
-    kv, scale = (kv_data["bf16"], None) if kv_format == "bf16" else kv_data[kv_format]
-    pages, table = into_pages(kv, kv_indptr, page_size, shuffled=True)
-    cache: Cache
-    if scale is None:
-        cache = DenseCache(pages)
-    elif kv_format == "fp8":
-        cache = Fp8Cache(pages, scale)
-    else:
-        cache = Mxfp4Cache(pages, into_pages(scale[:, None], kv_indptr, page_size, True)[0])
-    where: BlockTable | TokenIndices = table
-    if page_size == 1:
-        where = TokenIndices(kv_indptr, table.table.flatten())
-    call = functools.partial(
-        decode, q, cache, where, sm_scale=config["sm_scale"], qo_indptr=qo_indptr
-    )
-    if not relative_error(call(), custom_kernel(data).double()) < 5e-3:
-        raise RuntimeError(f"pages of {page_size} changed the result")
-    return call
-
-
-def _paging(kv_format: str) -> Iterable[tuple[str, str]]:
-    ratios: dict[int, list[float]] = {64: [], 1: []}
-    for batch, kv_len in BENCHMARK_SHAPES:
-        data = generate_input(batch, 1, kv_len, formats=[kv_format])
-        contiguous = _time(data)
-        for page_size, found in ratios.items():
-            call = _paged_call(data, kv_format, page_size)
-            found.append(microseconds(call, data[0].device) / contiguous)
-    for name, found in zip(("pages of 64", "single tokens"), ratios.values(), strict=True):
-        figures = f"{statistics.geometric_mean(found):.3f} ({max(found):.3f})"
-        yield f"Shuffled {name} over contiguous: geomean (worst)", figures
+def _padding(kv_format: str) -> Iterable[tuple[str, str]]:
+    """In a graph. The empty sequences have rows of q, so their output must be cleared."""
+    work = Workload(Case(4, 4096, kv_format, addressing="paged"), default_device())
+    layers, calls = layers_of(work), {}
+    for batch in 4, 256, 1024:
+        pad = functools.partial(torch.nn.functional.pad, pad=(0, 0, 0, batch - 4))
+        q = pad(work.q.flatten(1)).view(batch, 16, -1)
+        pages = BlockTable(pad(work.addressing.table), pad(work.lengths[:, None])[:, 0])
+        calls[batch] = [
+            functools.partial(decode, q, layer.cache, pages, **work.keywords) for layer in layers
+        ]
+    for batch, time in (times := replay_microseconds(calls)).items():  # type: ignore[arg-type]
+        yield f"4 x 4,096 in a batch of {batch}: µs (over 4)", f"{time:.1f} ({time / times[4]:.2f})"
 
 
 def _uneven(kv_format: str) -> Iterable[tuple[str, str]]:
@@ -81,21 +51,35 @@ def _uneven(kv_format: str) -> Iterable[tuple[str, str]]:
 
 
 def _long(kv_format: str) -> Iterable[tuple[str, str]]:
-    for batch, kv_len in (32, 8192), (32, 32768), (32, 81920), (1, 2**20):
+    for batch, kv_len in (32, 8192), (32, 81920), (1, 2**20):
         time = _time(generate_input(batch, 1, kv_len, formats=[kv_format]))
         each = time * 1e3 / (batch * kv_len)
         yield f"{batch} x {kv_len:,} tokens: µs (ns per token)", f"{time:.0f} ({each:.3f})"
 
 
+def _host_microseconds(call: Callable[[], object]) -> str:
+    call()
+    times = timeit.repeat(call, setup=torch.cuda.synchronize, number=100, repeat=20)
+    return f"{statistics.median(times) * 1e4:.1f}"
+
+
 def _overheads(kv_format: str) -> Iterable[tuple[str, str]]:
-    data = generate_input(4, 1, 1024, formats=[kv_format])
-    calls = {
-        "custom_kernel": lambda: custom_kernel(data),
-        "decode": _paged_call(data, kv_format, 64),
+    task, paged, listed = (
+        Workload(Case(4, 1024, kv_format, addressing=addressing), default_device())
+        for addressing in ("contiguous", "paged", "indices")
+    )
+    indptr, indices = vars(listed.addressing).values()
+    growing = iter([TokenIndices(indptr, indices[:count]) for count in range(2000, 4096)])
+    calls: dict[str, Callable[[], object]] = {
+        "a warm `custom_kernel`": task.call(),
+        "a warm `decode`": paged.call(),
+        "`decode` on a new shape": lambda: decode(
+            listed.q, listed.cache, next(growing), sm_scale=1.0
+        ),
+        "`write_cache`": functools.partial(write_cache, paged.cache, paged.q[:, 0], indices[:4]),
     }
     for name, call in calls.items():
-        times = timeit.repeat(call, setup=torch.cuda.synchronize, number=100, repeat=20)
-        yield f"Host time of a warm `{name}`, µs", f"{statistics.median(times) * 1e4:.1f}"
+        yield f"Host time of {name}, µs", _host_microseconds(call)
     extra = 0
     for batch, kv_len in BENCHMARK_SHAPES:
         data = generate_input(batch, 1, kv_len, formats=[kv_format])
@@ -108,7 +92,7 @@ def _overheads(kv_format: str) -> Iterable[tuple[str, str]]:
 
 def main() -> None:
     print(f"| {torch.cuda.get_device_name()} | {' | '.join(TASK_FORMATS)} |\n|---|---|---|---|")
-    for measure in _paging, _uneven, _long, _overheads:
+    for measure in _padding, _uneven, _long, _overheads:
         for row in zip(*(list(measure(kv_format)) for kv_format in TASK_FORMATS), strict=True):
             print(f"| {row[0][0]} | {' | '.join(figure for _, figure in row)} |", flush=True)
 

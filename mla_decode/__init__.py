@@ -4,26 +4,33 @@ The names below and the module `mla_decode.flash_mla` are public. All else may c
 """
 
 from . import flash_mla
-from . import ops as _ops  # noqa: F401  (registers the torch.library ops)
-from .addressing import BlockTable, Contiguous, TokenIndices
-from .api import decode
-from .formats import DenseCache, Fp8Cache, Mxfp4Cache
-from .inputs import generate_input
-from .leaderboard import custom_kernel
-from .quantize import quantize_fp8, quantize_mxfp4
+from .api.compiling import warmup
+from .api.conversions import dequantize, quantize_fp8, quantize_mxfp4, quantize_packed
+from .api.decoding import decode
+from .api.shards import merge_shards
+from .api.writing import write_cache
+from .formats.mxfp4 import Mxfp4Cache
+from .formats.packed import PackedCache
+from .formats.plain import DenseCache, Fp8Cache
+from .leaderboard.entry import custom_kernel
+from .leaderboard.inputs import generate_input
+from .problem.addressing import BlockTable, Contiguous, ExtraCache, RoundRobin, TokenIndices, TopK
 from .reference import reference_decode
-from .shards import merge_shards
-from .table import TuningTable
-from .widen import dequantize
-from .write import write_cache
+from .runtime.table_file import TuningTable
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockTable",
     "Contiguous",
     "DenseCache",
+    "ExtraCache",
     "Fp8Cache",
     "Mxfp4Cache",
+    "PackedCache",
+    "RoundRobin",
     "TokenIndices",
+    "TopK",
     "TuningTable",
     "custom_kernel",
     "decode",
@@ -33,6 +40,8 @@ __all__ = [
     "merge_shards",
     "quantize_fp8",
     "quantize_mxfp4",
+    "quantize_packed",
     "reference_decode",
+    "warmup",
     "write_cache",
 ]

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from .addressing import BlockTable
-from .api import decode
-from .formats import KEY_WIDTH, VALUE_WIDTH, DenseCache
-from .forms import require_tensor
+from .api.decoding import decode
+from .core.tensor_meta import require_tensor
+from .formats.plain import DenseCache
+from .problem.addressing import BlockTable
+
+KEY_WIDTH, VALUE_WIDTH = 576, 512
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 

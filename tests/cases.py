@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import random
 
 import torch
 
@@ -9,19 +10,23 @@ from mla_decode import (
     BlockTable,
     Contiguous,
     DenseCache,
+    Fp8Cache,
+    Mxfp4Cache,
     TokenIndices,
     quantize_fp8,
     quantize_mxfp4,
+    quantize_packed,
     reference_decode,
 )
-from mla_decode.hardware import default_device, hardware_of
+from mla_decode.core.device import default_device, describe_device
+from mla_decode.formats.catalog import format_named
 from mla_decode.reference import relative_error
 
 DEVICE = default_device()
-HARDWARE = hardware_of(DEVICE)
-ON_HOPPER = HARDWARE.arch == "sm_90"
+GPU = describe_device(DEVICE)
 TASK_FORMATS = ["bf16", "fp8", "mxfp4"]
 FORMATS = [*TASK_FORMATS, "fp16", "fp8_fnuz"]
+PACKED_FORMATS = ["v3.2", "v3.2-no-rope", "v4", "v4.1-fp8", "v4.1-fp4"]
 ADDRESSINGS = ["contiguous", "indices", "paged"]
 SM_SCALE = 576**-0.5
 LIMIT = 5e-3
@@ -55,6 +60,8 @@ def normal(*shape, seed=0):
 
 def make_cache(values, kv_format):
     values = values.to(DEVICE)
+    if kv_format in PACKED_FORMATS:
+        return quantize_packed(values, kv_format)
     if kv_format == "mxfp4":
         return quantize_mxfp4(values)
     if kv_format.startswith("fp8"):
@@ -64,22 +71,26 @@ def make_cache(values, kv_format):
 
 
 def lay_out(sequences, kv_format, addressing, page_size=16, index_dtype=torch.int32):
-    """Puts (length, 576) sequences in a cache, shuffled if they can be. All else there is NaN."""
+    """Puts (length, width) sequences in a cache, shuffled if they can be. All else there is NaN."""
     lengths = [len(sequence) for sequence in sequences]
-    page_size = page_size if addressing == "paged" else 1
-    counts = [-(-length // page_size) for length in lengths]
-    pages = torch.arange(sum(counts))
+    width, paged = sequences[0].shape[1], addressing == "paged"
+    each = page_size if paged else 1  # tokens to an entry
+    counts = [-(-length // each) for length in lengths]
+    entries = torch.arange(sum(counts))
     if addressing != "contiguous":
-        pages = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(1))[2:]
-    values = torch.full((sum(counts) + 2, page_size, 576), torch.nan)
+        entries = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(1))[2:]
+    page_size = (
+        page_size if paged or kv_format == "v4" else 1
+    )  # where v4's scales lie depends on it
+    values = torch.full((-(-(sum(counts) + 2) * each // page_size), page_size, width), torch.nan)
     table = torch.full((len(lengths), max(counts) + 1), 2**31 - 1)
-    for row, sequence, owned in zip(table, sequences, pages.split(counts), strict=True):
+    for row, sequence, owned in zip(table, sequences, entries.split(counts), strict=True):
         positions = torch.arange(len(sequence))
-        values[owned[positions // page_size], positions % page_size] = sequence
+        values.view(-1, width)[owned[positions // each] * each + positions % each] = sequence
         row[: len(owned)] = owned
     where = {
         "contiguous": Contiguous(indptr(lengths, index_dtype)),
-        "indices": TokenIndices(indptr(lengths, index_dtype), ints(pages, index_dtype)),
+        "indices": TokenIndices(indptr(lengths, index_dtype), ints(entries, index_dtype)),
         "paged": BlockTable(ints(table, index_dtype), ints(lengths, index_dtype)),
     }
     return make_cache(values, kv_format), where[addressing]
@@ -96,13 +107,15 @@ def make_case(
     q_gain=1.0,
     causal=True,
     seed=0,
+    width=None,
     edit=lambda q, sequences: None,
     **layout,
 ):
     """Normal values, which `edit` may change. A list of `q_lens` is passed as qo_indptr."""
+    width = format_named(kv_format, width).key_width
     ragged = isinstance(q_lens, list)
-    q = normal(sum(q_lens) if ragged else q_lens * len(lengths), heads, 576, seed=seed) * q_gain
-    sequences = normal(sum(lengths), 576, seed=seed + 1).split(lengths)
+    q = normal(sum(q_lens) if ragged else q_lens * len(lengths), heads, width, seed=seed) * q_gain
+    sequences = normal(sum(lengths), width, seed=seed + 1).split(lengths)
     edit(q, sequences)
     options = {"sm_scale": SM_SCALE, "causal": causal}
     if ragged:
@@ -127,6 +140,18 @@ def assert_exact(result, case):
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-3)
 
 
+def task_answer(data, kv_format):
+    q, kv_data, qo_indptr, kv_indptr, config = data
+    held = kv_data[kv_format]
+    cache = (
+        DenseCache(held)
+        if kv_format == "bf16"
+        else {"fp8": Fp8Cache, "mxfp4": Mxfp4Cache}[kv_format](*held)
+    )
+    options = {"sm_scale": config["sm_scale"], "qo_indptr": qo_indptr}
+    return reference_decode(q, cache, Contiguous(kv_indptr), **options)[0]
+
+
 def planting(positions):
     """An edit after which the token at `positions[b]` decides sequence b's output."""
 
@@ -143,5 +168,42 @@ def spread_block_scales(q, sequences):
     q /= 16
     for sequence in sequences:
         generator = torch.Generator().manual_seed(len(sequence))
-        powers = torch.randint(-6, 7, (len(sequence), 18), generator=generator)
+        powers = torch.randint(-6, 7, (len(sequence), sequence.shape[1] // 32), generator=generator)
         sequence *= 2.0 ** powers.repeat_interleave(32, 1)
+
+
+def _scattered(tensor, draw, unit=1, dimensions=None):
+    """A copy with a random offset and gaps, in multiples of `unit` elements. Gaps hold 0xFF."""
+    steps = [0, 0, 16 // tensor.itemsize, 32, unit, 3 * unit, max(8 // tensor.itemsize, unit)]
+    strides = list(tensor.stride())
+    for axis in reversed(range(tensor.dim() - 1 if dimensions is None else dimensions)):
+        strides[axis] = max(strides[axis + 1] * tensor.shape[axis + 1], 1) + draw.choice(steps)
+    size = (tensor.shape[0] * strides[0] + 32) * tensor.itemsize
+    memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    return memory.as_strided(tensor.shape, strides, draw.choice(steps)).copy_(tensor)
+
+
+def scatter_operands(seed):
+    """A seeded case, and the same with its tensors laid out as oddly as `decode` accepts."""
+    draw, kv_format = random.Random(seed), [*TASK_FORMATS, "v3.2", "v4", "v4.1-fp4"][seed % 6]
+    case = make_case([100, 0, 17], kv_format, "paged", q_lens=[1, 1, 2], heads=8, page_size=7)
+    unit = 1 if kv_format in ("bf16", "fp8") else 4
+    moves = {
+        "data": lambda data: _scattered(data, draw, unit, 1 if kv_format == "v4" else None),
+        "scales": lambda scales: _scattered(scales, draw),
+        "scale": lambda scale: _scattered(scale, draw),
+    }
+    fields = {name: moves[name](value) for name, value in vars(case.cache).items() if name in moves}
+    q, out, latent = (
+        case.q,
+        torch.zeros_like(case.q[..., :512]),
+        format_named(kv_format).sections[0].width,
+    )
+    if draw.random() < 0.7:  # so that an odd cache also meets a regular q
+        q = _scattered(q, draw)
+        if draw.random() < 0.5:
+            q = _scattered(q[..., :latent], draw), _scattered(q[..., latent:], draw)
+    options = {"qo_indptr": _scattered(case.options["qo_indptr"], draw)}
+    options["out"] = _scattered(out, draw) if draw.random() < 0.4 else out
+    pages = BlockTable(*(_scattered(tensor, draw) for tensor in vars(case.addressing).values()))
+    return case, Case(q, dataclasses.replace(case.cache, **fields), pages, case.options | options)

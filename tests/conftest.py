@@ -9,20 +9,40 @@ import torch
 interpreter.use_if_there_is_no_gpu()  # before any kernel is imported
 pytest.register_assert_rewrite("cases")
 
-from cases import DEVICE, ON_HOPPER  # noqa: E402
+from cases import DEVICE, GPU  # noqa: E402
 
 import mla_decode  # noqa: E402
-from mla_decode import dispatch  # noqa: E402
+from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
+from mla_decode.formats.layout import describe_cache  # noqa: E402
+from mla_decode.kernels.cache_write import describe_write  # noqa: E402
+from mla_decode.runtime import dispatch  # noqa: E402
 
-KERNELS = ["portable", "hopper"] if ON_HOPPER else ["portable"]
+KERNELS = ["portable", "hopper"] if GPU.arch == "sm_90" else ["portable"]
+
+
+def _forget_calls():
+    for cached in dispatch.plan_call, describe_cache, describe_write:
+        cached.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def _start_afresh():
-    dispatch.choose_launch.cache_clear()
+    _forget_calls()
     yield
     if DEVICE.type == "cuda" and torch.cuda.memory_reserved() > 2**29:
         torch.cuda.empty_cache()  # parallel test processes share the GPU
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Has the package take the tests' device for another."""
+
+    def pretend(arch, sms=4, name=None):
+        monkeypatch.setitem(KNOWN_DEVICES, DEVICE, Device(name or arch, arch, sms))
+        _forget_calls()
+        return KNOWN_DEVICES[DEVICE]
+
+    return pretend
 
 
 @contextlib.contextmanager
@@ -36,25 +56,33 @@ def _poisoned_allocations():
 
 
 class Engine:
-    """One way to run a case: PyTorch, or one of the Triton backend's kernels."""
+    """One way to run a case: PyTorch, or one of the kernels."""
 
-    def __init__(self, name, monkeypatch):
-        self.name, self.backend = name, "torch" if name == "torch" else "triton"
-        self._monkeypatch = monkeypatch
-        monkeypatch.setattr(dispatch, "HOPPER_KERNEL_PRESENT", name == "hopper")
+    def __init__(self, backend, monkeypatch):
+        self.backend, self._monkeypatch = backend, monkeypatch
 
     def force(self, **fields):
-        """Override `workers` or `tiling` in the default configuration."""
-        default = mla_decode.config.default_config
-        self._monkeypatch.setattr(
-            dispatch, "default_config", lambda *arguments: default(*arguments)._replace(**fields)
-        )
-        dispatch.choose_launch.cache_clear()
+        """Override fields of the default `Config`."""
+        choose = dispatch.choose
+
+        def forced(problem, table):
+            _, config = choose(problem, table)
+            config = config._replace(**fields)
+            return next(k for k in dispatch.KERNELS if k.name == config.kernel), config
+
+        self._monkeypatch.setattr(dispatch, "choose", forced)
+        _forget_calls()
 
     def __call__(self, case, **options):
+        """A call that a target's own kernel refuses is skipped. test_dispatch.py says which."""
         options = {**case.options, "backend": self.backend, "return_lse": True, **options}
-        with _poisoned_allocations():
-            return mla_decode.decode(case.q, case.cache, case.addressing, **options)
+        try:
+            with _poisoned_allocations():
+                return mla_decode.decode(case.q, case.cache, case.addressing, **options)
+        except ValueError as error:
+            if self.backend not in ("torch", "portable") and "cannot run this call" in str(error):
+                pytest.skip(str(error))
+            raise
 
 
 @pytest.fixture(params=["torch", *KERNELS])

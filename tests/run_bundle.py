@@ -18,6 +18,6 @@ import submission  # noqa: E402
 model = aiter_model.Model()
 if sys.argv[1:]:
     sys.modules["aiter"], torch.ops.aiter = aiter_model.as_module(model, sys.argv[1])
-    submission.hardware_of = lambda _: submission.Hardware("AMD Instinct MI355X", "gfx950", 256)
+    submission.describe_device = lambda _: submission.Device("AMD Instinct MI355X", "gfx950", 256)
 outputs = [submission.custom_kernel(data) for data in torch.load("inputs.pt")]
 torch.save((outputs, model.calls), "outputs.pt")

@@ -8,7 +8,8 @@ from cases import (
     ADDRESSINGS,
     DEVICE,
     FORMATS,
-    HARDWARE,
+    GPU,
+    PACKED_FORMATS,
     TASK_FORMATS,
     assert_exact,
     assert_rows_close,
@@ -19,13 +20,13 @@ from cases import (
 )
 
 from mla_decode import BlockTable, Contiguous, DenseCache, Fp8Cache, Mxfp4Cache, dequantize
-from mla_decode.config import ERROR_LIMITS, offered_tilings
+from mla_decode.runtime.registry import KERNELS
 
 LENGTHS = [130, 1, 0, 64, 257]
 
 
 @pytest.mark.parametrize("addressing", ADDRESSINGS)
-@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize("kv_format", FORMATS + PACKED_FORMATS)
 def test_flat_and_peaked_scores(engine, kv_format, addressing):
     for q_gain in (1, 12):
         case = make_case(LENGTHS, kv_format, addressing, q_gain=q_gain)
@@ -43,17 +44,17 @@ def test_one_planted_token_decides_the_output(engine, kv_format):
     positions = [0, 31, 32, 63, 64, 127, 128, 139]
     case = make_case([140] * 8, kv_format, edit=planting(positions))
     planted = dequantize(case.cache)[[140 * b + at for b, at in enumerate(positions)], :, :512]
-    engine.force(workers=19)
+    engine.force(partitions=19)
     out, _ = engine(case)
     assert_rows_close(out, planted.double().expand(-1, 16, -1))
 
 
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
-@pytest.mark.parametrize("workers", [1, 3, 7, 20] + [2, 13, 50, 131] * (DEVICE.type == "cuda"))
-def test_every_token_counts_once_wherever_the_cuts_fall(kernel, kv_format, workers):
+@pytest.mark.parametrize("partitions", [1, 3, 7, 20] + [2, 13, 50, 131] * (DEVICE.type == "cuda"))
+def test_every_token_counts_once_wherever_the_cuts_fall(kernel, kv_format, partitions):
     lengths = [700, 3, 0, 129] if DEVICE.type == "cpu" else [20000, 3, 0, 129, 5000]
     case = make_case(lengths, kv_format, q_gain=0)
-    kernel.force(workers=workers)
+    kernel.force(partitions=partitions)
     result = kernel(case)
     assert result[1][:, 0].double().exp().round().tolist() == lengths  # each weight is 1
     assert_exact(result, case)
@@ -67,7 +68,7 @@ def test_scores_that_keep_rising_or_falling(engine, kv_format):
             sequence[:, 512:] = torch.linspace(-4, 4, len(sequence))[:, None]
 
     case = make_case([400] * 4, kv_format, edit=slopes)
-    engine.force(workers=1)
+    engine.force(partitions=1)
     assert_exact(engine(case), case)
 
 
@@ -103,6 +104,15 @@ def test_several_query_tokens(engine, q_lens, causal):
     assert_exact(engine(case), case)
 
 
+@pytest.mark.parametrize("width", [512, 320, 288, 160])
+@pytest.mark.parametrize("kv_format", ["bf16", "fp8"])
+def test_other_widths(engine, kv_format, width):
+    """The slot behind each sequence's last token is NaN, and must not leak in."""
+    case = make_case([130, 0, 7], kv_format, "paged", width=width, q_lens=2, heads=8, q_gain=8)
+    engine.force(partitions=3)
+    assert_exact(engine(case), case)
+
+
 def test_a_batch_longer_than_one_scan_of_the_lengths(engine):
     lengths = [0] * 600
     lengths[0], lengths[255], lengths[256], lengths[599] = 5, 70, 3, 40
@@ -113,7 +123,7 @@ def test_a_batch_longer_than_one_scan_of_the_lengths(engine):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_calls(engine, seed):
     draw = random.Random(seed)
-    lengths = [draw.choice([0, 1, 64, draw.randint(2, 200)]) for _ in range(draw.randint(1, 4))]
+    lengths = [draw.choice([0, 1, 64, draw.randint(2, 600)]) for _ in range(draw.randint(1, 4))]
     case = make_case(
         lengths,
         FORMATS[seed % 5],
@@ -128,31 +138,39 @@ def test_random_calls(engine, seed):
         seed=seed,
     )
     case.options["sm_scale"] *= draw.choice([1, 1.9, -1])
-    engine.force(workers=draw.randint(1, 9))
+    engine.force(partitions=draw.randint(1, 9))
     assert_exact(engine(case), case)
 
 
+def _every_tiling(gpu, formats):
+    return [
+        pytest.param(name, kernel, tiling, id=f"{name}-{kernel.name}-{'-'.join(map(str, tiling))}")
+        for name in formats
+        for kernel in KERNELS
+        for tiling in kernel.tilings(name, gpu)
+    ]
+
+
 @pytest.mark.parametrize(
-    ("kv_format", "tiling"),
-    [(name, tiling) for name in TASK_FORMATS for tiling in offered_tilings(name, HARDWARE.arch)],
-    ids=str,
+    ("kv_format", "owner", "tiling"), _every_tiling(GPU, [*TASK_FORMATS, "v3.2", "v4", "v4.1-fp8"])
 )
-def test_every_tiling_of_this_device(kernel, kv_format, tiling):
-    if tiling.kernel != kernel.name:
-        pytest.skip("a tiling of the other kernel")
-    case = make_case([1100, 70], kv_format)
-    kernel.force(tiling=tiling, workers=3)
-    assert_rows_close(kernel(case)[0], case.expected()[0], ERROR_LIMITS[tiling.arithmetic])
+def test_every_tiling_of_this_device(kernel, kv_format, owner, tiling):
+    if kernel.backend not in owner.backends:
+        pytest.skip("a tiling of another kernel")
+    case = make_case([500, 70], kv_format, "paged", heads=max(16, tiling.block_m - 8))
+    kernel.force(kernel=owner.name, tiling=tiling, partitions=3)
+    limit = 5e-2 if tiling.arithmetic == "native-fp8" else 5e-3
+    assert_rows_close(kernel(case)[0], case.expected()[0], limit)
 
 
 @pytest.mark.parametrize("kernel", ["portable"], indirect=True)
-@pytest.mark.parametrize("tiling", offered_tilings("fp8", "gfx950"), ids=str)
-def test_gfx950_fp8_tilings_keep_to_their_accuracy_class(kernel, tiling):
-    if HARDWARE.arch not in ("cpu", "gfx950"):
-        pytest.skip("sized for gfx950")
-    case = make_case([200, 70], "fp8")
-    kernel.force(tiling=tiling)
-    assert_rows_close(kernel(case)[0], case.expected()[0], ERROR_LIMITS[tiling.arithmetic])
+@pytest.mark.parametrize("kv_format", [*TASK_FORMATS, "v3.2", "v4"])
+def test_the_portable_kernel_in_its_form_for_amd(kernel, pretend, kv_format):
+    if GPU.is_gpu:
+        pytest.skip("only the interpreter can take one target for another")
+    pretend("gfx950")
+    case = make_case([200, 70], kv_format, "paged", q_lens=2, heads=8, q_gain=8)
+    assert_exact(kernel(case), case)
 
 
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)

@@ -1,6 +1,7 @@
 """The aiter backend, against a model of aiter, and against aiter itself wherever it imports."""
 
 import copy
+import json
 import sys
 import types
 
@@ -8,7 +9,7 @@ import aiter_model
 import pytest
 import torch
 from aiter_model import Violation
-from cases import DEVICE, HARDWARE, assert_rows_close, indptr, make_case, planting
+from cases import DEVICE, GPU, assert_rows_close, indptr, make_case, planting, task_answer
 
 from mla_decode import (
     Contiguous,
@@ -16,17 +17,17 @@ from mla_decode import (
     TuningTable,
     custom_kernel,
     decode,
-    dispatch,
     generate_input,
     quantize_fp8,
 )
-from mla_decode.backends import aiter_backend, aiter_plan
-from mla_decode.hardware import Hardware
-from mla_decode.inputs import BENCHMARK_SHAPES
-from mla_decode.kernels.quantize_q import quantize_q
-from mla_decode.problem import Shape
-from mla_decode.table import Entry
-from mla_decode.tools.workload import task_answer
+from mla_decode.kernels.aiter import AiterKernel, launch, library
+from mla_decode.kernels.aiter import plan as aiter_plan
+from mla_decode.kernels.aiter.quantize_q import quantize_q, quantize_q_binary
+from mla_decode.kernels.interface import Config
+from mla_decode.leaderboard.inputs import BENCHMARK_SHAPES
+from mla_decode.problem.call import Shape
+from mla_decode.runtime.tuning import Entry
+from mla_decode.tools.cli import main
 
 FP8_LIMIT = 5e-2
 CORES = [80, 228, 256, 304]
@@ -34,23 +35,22 @@ CORES = [80, 228, 256, 304]
 
 @pytest.fixture(autouse=True)
 def _forget_aiter(monkeypatch):
-    monkeypatch.setattr(aiter_backend, "AITER_PLANS", aiter_plan.PlanStore())
+    monkeypatch.setattr(launch, "AITER_PLANS", aiter_plan.PlanStore())
     yield
-    aiter_backend._import_aiter.cache_clear()
-    aiter_backend._reducer_keywords.cache_clear()
+    library.import_aiter.cache_clear()
+    library.reducer_keywords.cache_clear()
 
 
 @pytest.fixture
-def install(monkeypatch):
+def install(monkeypatch, pretend):
     def install(generation="pinned", cores=256, arch="gfx950"):
-        hardware = Hardware("model", arch, cores)
+        hardware = pretend(arch, cores, "model")
         model = aiter_model.Model(cores, hardware.fp8_dtype)
         model.module, ops = aiter_model.as_module(model, generation)
         model.hardware = hardware
         monkeypatch.setitem(sys.modules, "aiter", model.module)
         monkeypatch.setattr(torch.ops, "aiter", ops, raising=False)
-        monkeypatch.setattr(dispatch, "hardware_of", lambda device: hardware)
-        aiter_backend._import_aiter.cache_clear()
+        library.import_aiter.cache_clear()
         return model
 
     return install
@@ -61,9 +61,9 @@ def fp8(request, install):
     """Puts one aiter or another in place, and gives the fp8 dtype that it reads."""
     if request.param != "real":
         return install(request.param).fp8
-    if HARDWARE.arch not in ("gfx950", "gfx942") or isinstance(aiter_backend._import_aiter(), str):
+    if GPU.arch not in ("gfx950", "gfx942") or isinstance(library.import_aiter(), str):
         pytest.skip("needs aiter and an AMD GPU")
-    return HARDWARE.fp8_dtype
+    return GPU.fp8_dtype
 
 
 def task(batch, kv_len, dtype=torch.float8_e4m3fn, q_len=1, **options):
@@ -97,7 +97,7 @@ def test_plans_cover_every_token_and_reduce_only_splits(install, cores, shape):
     model, (batch, kv_len) = install(cores=cores), shape
     splits = aiter_plan.default_splits(batch, kv_len, cores)
     key = aiter_plan.PlanKey(batch, kv_len, splits, model.hardware, DEVICE)
-    plan, needs_reducer = aiter_plan.PlanStore().plan_for(model.module, key)
+    plan, needs_reducer = aiter_plan.PlanStore().plan_for(model.module, key, torch.ones(1))
     rows = plan.work_info[: plan.work_indptr[cores]]
     assert [*rows[:, 4].tolist(), batch * kv_len] == [0, *rows[:, 5].tolist()]
     assert needs_reducer == (len(rows) > batch)
@@ -136,10 +136,13 @@ def test_dynamic_scaling_for_q_outside_the_range_of_fp8(fp8, gain):
 def test_q_saturates_and_rounds_to_nearest(dtype):
     every = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.bfloat16)
     q = every[~every.isnan()].repeat(2)[: 8 * 16 * 576].view(8, 16, 576)
-    codes, scale = quantize_q(q, 1.0, indptr([1] * 8), indptr([5] * 8), 5, dtype, False)
+    binary = quantize_q_binary(DEVICE, None, torch.int32, dtype, False)
+    codes, scale = quantize_q(binary, q, 1.0, None, indptr([5] * 8), 5)
     largest = torch.finfo(dtype).max
     assert scale.item() == 1
-    assert torch.equal(codes.float(), q.float().clamp(-largest, largest).to(dtype).float())
+    assert torch.equal(
+        codes.view(dtype).float(), q.float().clamp(-largest, largest).to(dtype).float()
+    )
 
 
 def test_a_known_shape_is_not_planned_again_and_outputs_are_fresh(install):
@@ -176,6 +179,52 @@ def test_a_false_claim_of_equal_lengths_is_loud(fp8, which):
     assert custom_kernel(data, backend="aiter").isnan().all()
 
 
+def test_a_task_with_spare_rows_in_its_cache(install):
+    """Lengths 64 and 36 in 128 rows look like equal ones, to whoever does not read them."""
+    model, data = install(), task(2, 64)
+    data[3][2] = 100
+    with pytest.raises(ValueError, match=r"batch_size \* kv_seq_len rows"):
+        custom_kernel(data)
+    check(data, None, limit=5e-3, check_indices=True)
+    assert "stage1" not in model.calls
+
+
+@pytest.mark.parametrize("qo_indptr", [None, [0, 1, 1], [0, 2, 2]])
+def test_decode_is_exact_unless_aiter_is_named(install, qo_indptr):
+    model, case = install(), make_case([64, 64], "fp8", q_gain=8)
+    case.addressing = Contiguous(case.addressing.kv_indptr, equal_length=64)
+    case.options["qo_indptr"] = qo_indptr and torch.tensor(qo_indptr, device=DEVICE)
+    assert_rows_close(
+        decode(case.q, case.cache, case.addressing, **case.options), case.expected()[0]
+    )
+    assert model.calls == []
+
+
+def test_bench_and_tune_show_what_aiter_loses_behind_a_sink(install, tmp_path, capsys):
+    install()
+    assert main(["bench", "--shape", "1x2k", "--json", str(tmp_path / "out.json")]) == 0
+    (row,) = json.loads((tmp_path / "out.json").read_text())["shapes"]
+    assert (row["backend"], row["exact"]) == (
+        "aiter",
+        False,
+    ) and "inexact" in capsys.readouterr().out
+    assert row["errors"]["flat"] < 5e-2 < row["errors"]["sink"]
+    assert (
+        main(["tune", "--shape", "1x40", "--backend", "aiter", "-o", str(tmp_path / "t.json")]) == 0
+    )
+    assert "It is not exact: errors" in capsys.readouterr().out
+
+
+def test_an_aiter_whose_planner_is_too_old(install):
+    install()
+    schema = torch._C.parse_schema("plan(Tensor seqlens_qo_indptr, Tensor seqlens_kv_indptr) -> ()")
+    op = types.SimpleNamespace(default=types.SimpleNamespace(_schema=schema))
+    torch.ops.aiter.get_mla_metadata_v1 = op
+    with pytest.raises(ValueError, match="too old"):
+        custom_kernel(task(2, 40), backend="aiter")
+    check(task(2, 40), None, limit=5e-3)
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -184,7 +233,7 @@ def test_a_false_claim_of_equal_lengths_is_loud(fp8, which):
         (lambda: task(2, 40, heads=8), "16 heads"),
         (lambda: task(2, 40, q_len=2), "one query token"),
         (lambda: task(2, 40, torch.float8_e4m3fnuz), "cache in torch.float8_e4m3fn"),
-        (lambda: (lambda q, *rest: (q.half(), *rest))(*task(2, 40)), "q in bfloat16"),
+        (lambda: (lambda q, *rest: (q.half(), *rest))(*task(2, 40)), "no fp16 q"),
     ],
 )
 def test_what_aiter_dislikes_goes_to_triton(install, make, reason):
@@ -215,15 +264,16 @@ def test_an_unusable_aiter(install, monkeypatch, tmp_path, source):
     check(task(2, 40), None, limit=5e-3)
 
 
-def test_buffers_sized_for_too_few_cus_are_refused(install):
-    install().cores = 80
+@pytest.mark.parametrize("counted", [80, 304])
+def test_buffers_sized_for_another_number_of_cus_are_refused(install, counted):
+    install().cores = counted
     with pytest.raises(ValueError, match="CU_NUM"):
         custom_kernel(task(2, 40))
 
 
 def test_a_table_sets_the_split_count(install):
     model = install()
-    table = TuningTable(model.hardware, [Entry(Shape("fp8", 16, 1, 4, 1024), 1, 9.0)])
+    table = TuningTable(model.hardware, [Entry(Shape("fp8", 16, 1, 4, 1024), Config("aiter"), 9.0)])
     check(task(4, 1024), None, table=table)
     assert model.calls == ["plan", "stage1"]
 
@@ -284,8 +334,8 @@ def test_the_model_catches_a_wrong_call(install, trap, caught):
 def test_the_model_catches_a_stale_plan(install, monkeypatch):
     install()
     check(task(2, 600))
-    (stored,) = aiter_backend.AITER_PLANS._plans.values()
-    monkeypatch.setattr(aiter_backend.AITER_PLANS, "plan_for", lambda aiter, key: stored)
+    (stored,) = launch.AITER_PLANS._plans.values()
+    monkeypatch.setattr(launch.AITER_PLANS, "plan_for", lambda *_: stored)
     with pytest.raises(Violation, match="stale plan"):
         check(task(3, 400))
 
@@ -301,17 +351,15 @@ def test_the_model_catches_a_freed_plan(install, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "caught"),
     [
-        (lambda: task(2, 40, torch.float8_e4m3fnuz), "wrong fp8 dtype"),
         (lambda: task(2, 40, heads=32), "no kernel for this Q"),
         (lambda: task(2, 40, q_len=2), "stale plan"),
     ],
 )
 def test_the_model_catches_input_that_was_not_refused(install, monkeypatch, make, caught):
     install()
-    monkeypatch.setattr(dispatch, "aiter_refusal", lambda problem, hardware: None)
+    monkeypatch.setattr(AiterKernel, "refusal", lambda kernel, problem: None)
     monkeypatch.setattr(
-        "mla_decode.kernels.quantize_q.quantize_q",
-        lambda q, *rest, dtype, **options: (q.to(dtype), torch.ones(1, device=DEVICE)),
+        launch, "quantize_q", lambda _, q, *rest: (q.to(torch.float8_e4m3fn), q.new_ones(1).float())
     )
     with pytest.raises(Violation, match=caught):
         check(make())

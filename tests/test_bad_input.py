@@ -45,7 +45,10 @@ GOOD = {"q": Q, "cache": DenseCache(KV), "addressing": Contiguous(SPANS), "sm_sc
         ("cache", DenseCache(zeros(576, 8).T), "cache data must have stride 1"),
         ("cache", DenseCache(KV[:1].expand(2**30 + 1, 576)), "over the limit"),
         ("cache", Fp8Cache(KV, ONE), "cache data must be .*float8"),
-        ("cache", Fp8Cache(FP8, 1.0), "cache scale must be a tensor"),
+        ("cache", Fp8Cache(FP8, "1"), "cache scale must be a number"),
+        ("cache", Fp8Cache(FP8, float("inf")), "cache scale must be finite"),
+        ("cache", Fp8Cache(FP8, ONE, torch.float8_e4m3fnuz), "cache data must be .*e4m3fnuz"),
+        ("cache", Fp8Cache(FP8, ONE, torch.float8_e5m2), "dtype must be"),
         ("cache", Fp8Cache(FP8, None), "scale, not None"),
         ("cache", Fp8Cache(FP8, ONE.half()), "cache scale must be .*float32"),
         ("cache", Fp8Cache(FP8, ONE.repeat(8)), "cache scale must have shape"),
@@ -65,7 +68,16 @@ GOOD = {"q": Q, "cache": DenseCache(KV), "addressing": Contiguous(SPANS), "sm_sc
         ("sm_scale", float("nan"), "sm_scale must be finite"),
         ("out", zeros(2, 16, 576), "out must have shape"),
         ("out", zeros(2, 16, 512).half(), "out must be .*bfloat16"),
-        ("out", zeros(2, 16, 576)[..., :512], "out must be contiguous"),
+        ("out", zeros(2, 1, 512).expand(2, 16, 512), "rows overlap"),
+        ("out", Q[..., :512], "out must not share memory with q"),
+        ("q", (Q[..., :448], Q[..., 448:]), r"q must have shape \(total_q, heads, 512\)"),
+        ("q", (Q[..., :512], Q[:1, :, 512:]), "q's RoPE part must have shape"),
+        ("q", (Q[..., :512], Q[..., 512:].half()), "q's RoPE part must be .*bfloat16"),
+        ("q", (Q,), "q must be a tensor, or a"),
+        ("sink", zeros(16), "sink must be .*float32"),
+        ("sink", ONE, "sink must have shape"),
+        ("max_sms", 0, "max_sms must be at least 1"),
+        ("max_sms", 1.5, "max_sms must be an int"),
         ("backend", "cuda", "backend must be one of"),
         ("backend", "aiter", "backend 'aiter' cannot run this call: it needs"),
         ("table", "tuning.json", "TuningTable.load"),
@@ -74,6 +86,12 @@ GOOD = {"q": Q, "cache": DenseCache(KV), "addressing": Contiguous(SPANS), "sm_sc
 def test_decode_refuses(argument, value, message):
     with pytest.raises((TypeError, ValueError), match=message):
         decode(**{**GOOD, argument: value})
+
+
+def test_tensors_that_hold_no_values():
+    q, kv, spans = (tensor.to("meta") for tensor in (Q, KV, SPANS))
+    with pytest.raises(ValueError, match="cache data is on the meta device"):
+        decode(q, DenseCache(kv), Contiguous(spans), sm_scale=1.0)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +179,7 @@ def test_wild_indices_stay_inside_the_buffers(engine, addressing, kv_format, dty
     case = make_case([30, 70, 5], kv_format, addressing, q_lens=[1, 2, 1], index_dtype=dtype)
     finite = make_case([case.cache.data[..., 0].numel()], kv_format).cache
     tensors = []
-    for name, like in vars(case.cache).items():
+    for name, like in list(vars(case.cache).items())[:2]:
         raw = getattr(finite, name).view(torch.uint8).flatten()[: like.nbytes]
         fence = 0x80 if like.dtype == torch.float8_e4m3fnuz else 0xFF
         tensors.append(_fenced(raw, fence)[0].view(like.dtype).view(like.shape))

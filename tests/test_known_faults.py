@@ -49,10 +49,10 @@ def data(request):
     return Data(request.param)
 
 
-@pytest.mark.parametrize("workers", [1, 4, 16])
-def test_empty_sequence(engine, data, workers):
+@pytest.mark.parametrize("partitions", [1, 4, 16])
+def test_empty_sequence(engine, data, partitions):
     case = data.case([3, 2, 1, 0])
-    engine.force(workers=workers)
+    engine.force(partitions=partitions)
     result = engine(case)
     data.check(result, case, [1, 0.5, 0, 0])
     assert result[1][3].isneginf().all()
@@ -73,13 +73,13 @@ def test_nan_behind_the_last_token_of_a_page(engine, data):
 
 def test_splits_without_tokens(engine, data):
     case = data.case([1, 2, 33])
-    engine.force(workers=32)
+    engine.force(partitions=32)
     data.check(engine(case), case, [0, 0.5, 16])
 
 
 def test_a_split_that_the_causal_mask_hides(engine, data):
     case = data.case([130], q_lens=8)
-    engine.force(workers=16)  # a cut at every tile, so one at 128
+    engine.force(partitions=16)  # a cut at every tile, so one at 128
     data.check(engine(case), case, [61 + i / 2 for i in range(8)])
 
 
@@ -193,7 +193,7 @@ def test_the_two_fp8_encodings(engine, dtype, byte, value):
 
 
 def test_more_rows_than_a_grid_dimension_holds(engine):
-    if DEVICE.type == "cpu" and engine.backend == "triton":
+    if DEVICE.type == "cpu" and engine.backend != "torch":
         pytest.skip("the interpreter has no such limit")
     rows = 2**16 + 1
     q = torch.zeros((rows, 1, 576), dtype=torch.bfloat16, device=DEVICE)

@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
-from cases import DEVICE, TASK_FORMATS, assert_rows_close
+from cases import DEVICE, TASK_FORMATS, assert_rows_close, task_answer
 
 import submission
 from mla_decode import custom_kernel, generate_input
-from mla_decode.inputs import BENCHMARK_SHAPES
-from mla_decode.tools.workload import task_answer
+from mla_decode.leaderboard.inputs import BENCHMARK_SHAPES
 
 
 def _tensors(data):
@@ -38,6 +38,12 @@ def test_ragged_input_is_left_alone_and_the_output_is_fresh(engine, kv_format):
     assert_rows_close(first, task_answer(data, kv_format))
     assert torch.equal(first, second) and first.data_ptr() != second.data_ptr()
     assert all(map(torch.equal, before, (tensor.view(torch.uint8) for tensor in _tensors(data))))
+
+
+def test_numpy_numbers_serve_as_lengths():
+    data = generate_input(numpy.int64(2), numpy.int32(1), numpy.array([9, 3]), heads=numpy.int8(4))
+    data[4].update({key: numpy.array(value)[()] for key, value in data[4].items()})
+    assert_rows_close(custom_kernel(data), task_answer(data, "fp8"))
 
 
 def test_formats_are_taken_in_order():

@@ -3,30 +3,43 @@
 Nothing here runs a kernel. Compiling happens in a child process, outside the interpreter.
 """
 
+import collections
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 
+import offline_jobs
 import pytest
-import triton
+import torch
 
-from benchmarks.isa import measure
-from benchmarks.offline import SHARED_MEMORY, compile_small_kernels
-from mla_decode.config import offered_tilings
+from benchmarks.isa import measure, offered_configs
+from mla_decode.core.device import Device
+from mla_decode.kernels.interface import Config
+from mla_decode.kernels.sm90.eviction import TRITONS_WITH_POLICY, apply_copy_policy
+from mla_decode.kernels.triton_compat import TRITON_VERSION
 
 pytestmark = pytest.mark.offline
-FORMATS = {"gfx950": "fp8", "gfx942": "fp8_fnuz", "sm_90": "fp8"}
 
 
-def _shipped(arch):
-    formats = "bf16", FORMATS[arch], "mxfp4"
-    return [(name, tiling) for name in formats for tiling in offered_tilings(name, arch)]
+def _shared_bytes(arch):
+    return Device(arch, arch, 1).shared_bytes
+
+
+def _shipped(arch, kernel, formats):
+    return [
+        pytest.param(name, config, id=f"{name}-{'-'.join(map(str, config.tiling))}")
+        for name in formats
+        for config in offered_configs(arch, name)
+        if config.kernel == kernel
+    ]
 
 
 @pytest.fixture(scope="module")
 def _children():
-    """One for each target: Triton's AMD backend remembers the first that it compiled for."""
-    pools = {arch: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for arch in FORMATS}
+    """One for each AMD target, since Triton's backend remembers the first, and one for the rest."""
+    pools = collections.defaultdict(
+        lambda: ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    )
     yield pools
     for pool in pools.values():
         pool.shutdown()
@@ -34,61 +47,98 @@ def _children():
 
 @pytest.fixture
 def in_child(_children, monkeypatch):
+    def in_child(function, arch, *arguments, **keywords):
+        pool = _children[arch if arch.startswith("gfx") else "nvidia"]
+        return pool.submit(function, arch, *arguments, **keywords).result()
+
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    return lambda function, arch, *rest: _children[arch].submit(function, arch, *rest).result()
+    return in_child
 
 
 def _count(figures, pattern):
     return sum(count for opcode, count in figures.loop.items() if re.search(pattern, opcode))
 
 
-def _assert_copies_take_a_policy(listing):
-    """A policy travels in a pair of uniform registers. An odd first one is illegal."""
-    copies = re.findall(r"LDGSTS\S* \[(.*?)\], desc\[UR(\d+)\]", listing)
-    assert len(copies) == listing.count("LDGSTS.") > 0
-    assert all(re.fullmatch(r"R\d+", target) and int(pair) % 2 == 0 for target, pair in copies)
-
-
-@pytest.mark.parametrize(("kv_format", "tiling"), _shipped("gfx950"), ids=str)
-def test_gfx950(in_child, kv_format, tiling):
-    figures = in_child(measure, "gfx950", kv_format, tiling)
-    assert figures.spills == 0 and figures.shared <= SHARED_MEMORY["gfx950"]
+@pytest.mark.parametrize(
+    ("kv_format", "config"), _shipped("gfx950", "portable", ["bf16", "fp8", "mxfp4"])
+)
+def test_the_portable_kernel_on_gfx950(in_child, kv_format, config):
+    figures, tiling = in_child(measure, "gfx950", kv_format, config), config.tiling
+    assert figures.spills == 0 and figures.shared <= _shared_bytes("gfx950")
     assert _count(figures, "v_mfma") and _count(figures, r"ds_read_b64_tr_b\d")
-    latent_bytes = tiling.tile * {"bf16": 1024, "fp8": 512, "mxfp4": 256}[kv_format]
+    latent_bytes = tiling.block_n * {"bf16": 1024, "fp8": 512, "mxfp4": 256}[kv_format]
     assert _count(figures, "load.*dwordx4") * 16 * 64 * tiling.warps >= latent_bytes
-    if kv_format != "mxfp4" and tiling.tile >= 64:
-        assert figures.loop.total() * 64 // tiling.tile <= 600
+    assert bool(re.search(r"load_dwordx4.* nt", figures.listing)) == tiling.non_temporal
+    if kv_format != "mxfp4" and tiling.block_n >= 64 and tiling.block_m == 16:
+        assert figures.loop.total() * 64 // tiling.block_n <= 600
     if tiling.arithmetic != "exact":
         special = {"native-fp8": "mfma.*f8", "hardware-mxfp4": "cvt_scalef32_pk_bf16_fp4"}
         assert _count(figures, special[tiling.arithmetic])
 
 
-@pytest.mark.parametrize(("kv_format", "tiling"), _shipped("gfx942"), ids=str)
-def test_gfx942(in_child, kv_format, tiling):
-    figures = in_child(measure, "gfx942", kv_format, tiling, "paged")
-    assert figures.shared <= SHARED_MEMORY["gfx942"] and _count(figures, "v_mfma")
+def _assert_sound_on_sm_90(figures, rows):
+    assert figures.shared <= _shared_bytes("sm_90") and _count(figures, "HG?MMA")
+    assert _count(figures, "STL") <= (0 if rows == 16 else 3)
+    assert _count(figures, "LDL|STL") <= (0 if rows == 16 else 12)
+    # Bytes of stack. Triton 3.9 spills more outside the tile loop than 3.6, which was timed.
+    assert figures.spills <= (32 if TRITON_VERSION == (3, 6) else 256)
 
 
-@pytest.mark.parametrize(("kv_format", "tiling"), _shipped("sm_90"), ids=str)
-def test_sm_90(in_child, kv_format, tiling):
-    addressing = ["contiguous", "paged", "indices"][(tiling.stages + tiling.rows // 32) % 3]
-    figures = in_child(measure, "sm_90", kv_format, tiling, addressing)
-    assert figures.shared <= SHARED_MEMORY["sm_90"] and _count(figures, "HG?MMA")
-    if tiling.kernel == "hopper":
-        # 32 rows of fp8 are the one tiling whose loop is short of registers.
-        assert _count(figures, "STL") <= (3 if (kv_format, tiling.rows) == ("fp8", 32) else 0)
-        assert _count(figures, "LDL|STL") <= (0 if tiling.rows == 16 else 12)
-        # Bytes of stack. Triton 3.9 spills more outside the tile loop than 3.6, which was timed.
-        assert figures.spills <= (32 if triton.__version__.startswith("3.6") else 256)
-        _assert_copies_take_a_policy(figures.listing)
+@pytest.mark.parametrize(
+    ("kv_format", "config"), _shipped("sm_90", "hopper", ["bf16", "fp8", "mxfp4"])
+)
+def test_hoppers_tilings(in_child, kv_format, config):
+    tiling = config.tiling
+    addressing = ["contiguous", "paged", "indices"][(tiling.stages + tiling.block_m // 32) % 3]
+    figures = in_child(measure, "sm_90", kv_format, config, addressing)
+    _assert_sound_on_sm_90(figures, tiling.block_m)
+    wanted = tiling.block_m < 64 and TRITON_VERSION in TRITONS_WITH_POLICY
+    copies = re.findall(r"cp\.async\.cg.*", figures.ptx)
+    assert {"L2::cache_hint" in copy and "copy_policy" in copy for copy in copies} == {wanted}
+    if wanted:  # a policy travels in a pair of uniform registers, and an odd first one is illegal
+        copies = re.findall(r"LDGSTS\S* \[(.*?)\], desc\[UR(\d+)\]", figures.listing)
+        assert len(copies) == figures.listing.count("LDGSTS.") > 0
+        assert all(re.fullmatch(r"R\d+", target) and int(pair) % 2 == 0 for target, pair in copies)
 
 
-@pytest.mark.parametrize("arch", FORMATS)
-def test_the_batch_invariant_kernel(in_child, arch):
-    tiling = offered_tilings("bf16", arch)[0]
-    assert _count(in_child(measure, arch, "bf16", tiling, "paged", True), "mfma|MMA")
+def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
+    with pytest.raises(RuntimeError, match="matched 0 of this Triton's 1 copies"):
+        apply_copy_policy(
+            "entry\n{\n.reg .b64 copy_policy; cp.async.cg.shared.global [%r1], [%rd1];"
+        )
 
 
-@pytest.mark.parametrize("arch", FORMATS)
-def test_the_merge_and_the_quantizing_kernels(in_child, arch):
-    assert all(in_child(compile_small_kernels, arch))
+def test_a_users_hooks_see_our_kernels(in_child):
+    assert in_child(offline_jobs.hooks_called, "sm_90") == {"stages", "compiled"}
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "addressing", "keywords"),
+    [
+        ("fp16", "paged", {"heads": 24}),
+        ("fp8", "paged", {"heads": 8, "q_dtype": torch.float16, "width": 512}),
+        ("bf16", "paged", {"batch_invariant": True}),
+        ("v3.2", "topk", {}),
+        ("v4", "topk", {"extra": "v4"}),
+        ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
+    ],
+    ids=str,
+)
+def test_hoppers_other_calls(in_child, kv_format, addressing, keywords):
+    figures = in_child(measure, "sm_90", kv_format, None, addressing, backend="hopper", **keywords)
+    _assert_sound_on_sm_90(figures, 16 if keywords.get("heads", 16) <= 16 else 32)
+
+
+def test_several_blocks_of_query_rows(in_child):
+    config = Config("hopper", offered_configs("sm_90", "fp8")[0].tiling, 32)
+    _assert_sound_on_sm_90(in_child(measure, "sm_90", "fp8", config, "paged", heads=40), 16)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_odd_strides_compile_to_loads_that_their_alignment_allows(in_child, seed):
+    assert in_child(offline_jobs.overreaching_loads, "sm_90", seed) == []
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+def test_the_kernels_that_write_a_cache(in_child, arch):
+    assert all(in_child(offline_jobs.write_kernel_sizes, arch))

@@ -1,12 +1,20 @@
 """The quantizers, and `write_cache`, whose bytes must equal theirs."""
 
-import dataclasses
-
 import pytest
 import torch
-from cases import DEVICE, FORMATS, ints, make_cache, normal
+from cases import DEVICE, FORMATS, PACKED_FORMATS, ints, make_cache, normal
 
-from mla_decode import Fp8Cache, Mxfp4Cache, dequantize, quantize_fp8, quantize_mxfp4, write_cache
+from mla_decode import (
+    DenseCache,
+    Fp8Cache,
+    Mxfp4Cache,
+    dequantize,
+    quantize_fp8,
+    quantize_mxfp4,
+    write_cache,
+)
+from mla_decode.formats.catalog import format_named
+from mla_decode.kernels import cache_write
 from mla_decode.reference import relative_error
 
 
@@ -53,25 +61,51 @@ def test_what_is_not_finite_stays_local():
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize("kv_format", FORMATS + PACKED_FORMATS)
 def test_written_bytes_equal_the_quantizers(backend, kv_format, dtype):
+    cache_format = format_named(kv_format)
     tokens = normal(9, 576) * 2.0 ** torch.arange(-27, 27, 3).repeat_interleave(32)
     tokens[1], tokens[2], tokens[3] = 0, torch.arange(-288, 288) / 4, normal(576) * 1e-38
     tokens[4, 40], tokens[5] = -torch.inf, torch.arange(576) % 28 / 4
-    tokens = tokens.to(DEVICE, dtype)
-    values = normal(3, 4, 576, seed=1).to(DEVICE)
+    tokens = tokens[:, : cache_format.key_width].to(DEVICE, dtype)
+    values = normal(3, 4, cache_format.key_width, seed=1).to(DEVICE)
     cache = make_cache(values, kv_format)
 
-    slots = [11, 0, 4, 7, 3, 9, -1, 12, 2**31 - 1]
-    write_cache(cache, tokens, ints(slots), backend=backend)
-    values.view(12, 576)[slots[:6]] = tokens[:6].float()
+    slots, latent = [11, 0, 4, 7, 3, 9, -1, 12, 2**31 - 1], cache_format.sections[0].width
+    pair = tokens[:, :latent].clone(), tokens[:, None, latent:].clone()
+    write_cache(cache, pair if dtype == torch.bfloat16 else tokens, ints(slots), backend=backend)
+    values.view(12, -1)[slots[:6]] = tokens[:6].float()
     if isinstance(cache, Fp8Cache):
         expected = quantize_fp8(values, scale=cache.scale, dtype=cache.data.dtype)
     else:
         expected = make_cache(values, kv_format)
-    for field in dataclasses.fields(cache):
-        written, wanted = (getattr(c, field.name).view(torch.uint8) for c in (cache, expected))
-        assert torch.equal(written, wanted)
+    for written, wanted in zip(vars(cache).values(), vars(expected).values(), strict=True):
+        if isinstance(written, torch.Tensor):
+            assert torch.equal(written.view(torch.uint8), wanted.view(torch.uint8))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("width", [576, 512, 320, 288, 160])
+def test_writes_into_a_parameter_of_bytes_under_a_float_scale(backend, width):
+    pool = torch.nn.Parameter(torch.zeros(6, width, dtype=torch.uint8, device=DEVICE), False)
+    tokens = normal(2, width).to(DEVICE).requires_grad_()
+    write_cache(Fp8Cache(pool, 0.03), tokens, ints([4, 1]), backend=backend)
+    expected = quantize_fp8(tokens, scale=torch.tensor([0.03], device=DEVICE))
+    assert torch.equal(dequantize(Fp8Cache(pool, 0.03))[[4, 1]], dequantize(expected))
+
+    weights = torch.nn.Parameter(torch.zeros(6, width, dtype=torch.bfloat16, device=DEVICE))
+    write_cache(DenseCache(weights), tokens, ints([4, 1]), backend=backend)
+    assert torch.equal(weights[[4, 1]], tokens.bfloat16())
+
+
+def test_pytorch_writes_a_bounded_number_of_tokens_at_a_time(monkeypatch):
+    encode, counts = cache_write.encode_rows, []
+    monkeypatch.setattr(
+        cache_write, "encode_rows", lambda *a: counts.append(len(a[1])) or encode(*a)
+    )
+    values = normal(9000, 160).to(DEVICE)
+    assert relative_error(dequantize(quantize_fp8(values)), values.double()) < 0.03
+    assert sum(counts) == 9000 and max(counts) <= 4096
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -85,9 +119,9 @@ def test_writes_into_the_leaderboards_padded_layout(backend):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda c, t: quantize_fp8(t[:, :512]), "values must have shape"),
+        (lambda c, t: quantize_fp8(t[:, :500]), "values must have shape"),
         (lambda c, t: quantize_fp8(t, dtype=torch.float8_e5m2), "dtype must be"),
-        (lambda c, t: quantize_fp8(t, scale=2.0), "scale must be a tensor"),
+        (lambda c, t: quantize_fp8(t, scale="2"), "scale must be a number"),
         (lambda c, t: quantize_mxfp4(t.int()), "values must be"),
         (lambda c, t: write_cache(c, t[:, :512], ints([0])), "tokens must have shape"),
         (lambda c, t: write_cache(c, t, ints([0, 1])), "slots must have shape"),

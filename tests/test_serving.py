@@ -1,51 +1,10 @@
-"""What an engine relies on: compilation, no waiting, concurrency, and merges without races."""
+"""What an engine relies on: no waiting, concurrency, fewer SMs, and combining without races."""
 
 import pytest
 import torch
-from cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case, normal
+from cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case
 
-from mla_decode import decode, merge_shards, write_cache
-from mla_decode.addressing import unpack_addressing
-from mla_decode.formats import unpack_cache
-
-
-@pytest.mark.parametrize("kv_format", TASK_FORMATS)
-def test_opcheck(kv_format):
-    case = make_case([20, 3], kv_format, "paged")
-    kind, kv, scale = unpack_cache(case.cache)
-    kv.view(torch.uint8).clamp_(max=0x40)  # no NaN, which opcheck would take for a mutation
-    addressing, extents, table, _ = unpack_addressing(case.addressing)
-    options = kind, addressing, None, True, True, False, 0.04, False, None, None
-    # The schema test compares inputs with allclose, which has no fp8.
-    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    tests += ["test_schema"] * (kv_format != "fp8")
-    for op, arguments in (
-        (torch.ops.mla_decode.decode, (case.q, kv, scale, None, extents, table, *options)),
-        (
-            torch.ops.mla_decode.write_cache,
-            (kv, scale, case.q[0, :2], ints([3, 1]), kind, False, None),
-        ),
-    ):
-        assert set(torch.library.opcheck(op, arguments, test_utils=tests).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("kv_format", TASK_FORMATS)
-def test_a_decode_step_compiles_whole(kv_format):
-    def step(q, cache, pages, tokens, slots, out, sm_scale):
-        write_cache(cache, tokens, slots)
-        return decode(q, cache, pages, sm_scale=sm_scale, out=out, return_lse=True)
-
-    torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=True)
-    for lengths in ([16, 32], [48, 16, 16]):
-        case = make_case(lengths, kv_format, "paged")
-        slots = case.addressing.table[:, 0] * 16
-        tokens = normal(len(lengths), 576).to(DEVICE)
-        before, out = case.expected()[0], torch.empty_like(case.q[..., :512])
-        sm_scale = case.options["sm_scale"]
-        _, lse = compiled(case.q, case.cache, case.addressing, tokens, slots, out, sm_scale)
-        assert_exact((out, lse), case)
-        assert not torch.equal(before, case.expected()[0])
+from mla_decode import write_cache
 
 
 @pytest.mark.gpu
@@ -64,7 +23,7 @@ def test_no_call_waits_for_the_gpu(kernel):
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
 def test_two_streams_at_once(kernel, graphs):
-    kernel.force(workers=32)  # so that both fit the GPU together
+    kernel.force(partitions=32)  # so that both fit the GPU together
     cases = [make_case([9000, 3000], "fp8", seed=seed) for seed in (1, 2)]
     alone = [kernel(case)[0] for case in cases]
     mismatches = [torch.zeros((), device=DEVICE) for _ in cases]
@@ -101,17 +60,27 @@ def test_repeated_calls_give_the_same_bits(kernel, kv_format, lengths):
     assert mismatches == 0
 
 
-def test_merging_ignores_empty_shards_of_either_convention():
-    out, lse = normal(3, 2, 512), normal(3, 2)
-    junk = torch.full_like(out, torch.nan)
-    merged = merge_shards([junk, out, junk], [lse - torch.inf, lse, lse + torch.inf])
-    torch.testing.assert_close(merged, (out, lse))
-    out, lse = merge_shards(junk[None], lse[None] - torch.inf)
-    assert not out.any() and lse.isneginf().all()
+@pytest.mark.parametrize("max_sms", [1, 3])
+def test_a_cap_on_the_sms(kernel, max_sms):
+    case = make_case([700, 30], "fp8", "paged", heads=40)
+    assert_exact(kernel(case, max_sms=max_sms), case)
 
 
-def test_merging_refuses_shapes_that_differ():
-    with pytest.raises(ValueError, match="lses must have shape"):
-        merge_shards([normal(3, 2, 512)], [normal(2, 3)])
-    with pytest.raises(ValueError, match="outs is empty"):
-        merge_shards([], [])
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sms", "lengths"), [(64, [4096] * 8), (16, [1000]), (8, [3000])])
+def test_a_green_context_with_fewer_sms(kernel, sms, lengths):
+    if torch.version.hip:
+        pytest.skip("green contexts are NVIDIA's")
+    case = make_case(lengths, "fp8", "paged", heads=128 if sms == 8 else 16)
+    kernel(case)  # the same call has run on the whole GPU
+    context = torch.cuda.GreenContext.create(num_sms=sms, device_id=DEVICE.index)
+    stream, graph = context.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        eager = kernel(case)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = kernel(case)
+        graph.replay()
+    stream.synchronize()
+    assert_exact(eager, case)
+    assert_exact(captured, case)

@@ -1,1 +1,1 @@
-"""Device code only. `backends` chooses the configurations, allocates and launches."""
+"""A folder for each way to run a problem. `interface` says what each must offer."""

@@ -1,6 +1,5 @@
 """`mla-decode bench`: check each shape, then time it beside a pure read of its bytes."""
 
-import functools
 import json
 import statistics
 from pathlib import Path
@@ -8,69 +7,87 @@ from typing import Any
 
 import torch
 
-from ..dispatch import choose_launch
-from ..hardware import default_device, hardware_of
-from ..leaderboard import custom_kernel
-from ..reference import relative_error
-from ..table import TuningTable
-from .timing import BYTES_PER_TOKEN, microseconds, read_microseconds
-from .workload import Workload, default_shapes, error_limit, progress
+from ..core.device import describe_device
+from ..runtime.dispatch import choose
+from ..runtime.table_file import TuningTable
+from ..runtime.tuning import tuned_configs
+from .timing import microseconds, read_microseconds
+from .workload import SCORE_KINDS, Case, Workload, progress, within_limits
 
 
 def _measure(
-    work: Workload, kv_format: str, backend: str | None, table: TuningTable | None
+    case: Case, device: torch.device, backend: str | None, table: TuningTable | None
 ) -> dict[str, Any]:
-    shape, device = work.problem.shape, work.problem.q.device
-    call = functools.partial(custom_kernel, work.data, backend=backend, table=table)
-    error = relative_error(call(), work.expected)
-    chosen = choose_launch(work.problem, backend, table)
-    size = shape.batch * shape.kv_len * BYTES_PER_TOKEN[kv_format]
-    time = microseconds(call, device)
+    errors = {}
+    for scores in reversed(SCORE_KINDS):  # flat scores come last, and are timed
+        work = Workload(case, device, scores)
+        errors[scores] = work.error(backend=backend, table=table)
+    problem, size = work.problem(backend), work.bytes_read()
+    kernel, config = choose(problem, table)
+    tuned = table is not None and config in tuned_configs(table, problem)
+    if table is not None and not tuned:
+        progress("  The table has no entry for this call, so it takes the default settings.")
+    time = microseconds(work.call(backend=backend, table=table), device)
     return {
-        "batch": shape.batch,
-        "kv_len": shape.kv_len,
-        "backend": chosen.backend,
+        "batch": case.batch,
+        "kv_len": case.kv_len,
+        "backend": backend or kernel.backends[0],
+        "kernel": kernel.name,
+        "tuned": tuned,
         "microseconds": time,
         "gb_per_s": size / time / 1e3,
         "times_read": time / read_microseconds(size, device),
-        "error": error,
-        "correct": error <= error_limit(chosen.choice),
+        "error": errors["flat"],
+        "errors": errors,
+        "exact": kernel.is_exact(config),
+        "correct": within_limits(errors, kernel.is_exact(config)),
     }
 
 
+def _print_table(rows: list[dict[str, Any]], geomean: dict[str, float], on_gpu: bool) -> None:
+    heading = f"{'µs':>10} {'GB/s':>8} {'x read':>7}" if on_gpu else f"{'ms':>10}"
+
+    def figures(row: dict[str, Any]) -> str:
+        if on_gpu:
+            return "{microseconds:10.1f} {gb_per_s:8.1f} {times_read:7.2f}".format_map(row)
+        return f"{row['microseconds'] / 1e3:10.1f}"
+
+    print(f"{'batch':>7} {'length':>8} {'kernel':>12} {heading}   error: flat   peaked     sink")
+    for row in rows:
+        errors = " ".join(f"{row['errors'][scores]:8.1e}" for scores in SCORE_KINDS)
+        verdict = "  WRONG" if not row["correct"] else "" if row["exact"] else "  inexact"
+        print(
+            "{batch:7} {kv_len:8} {kernel:>12}".format_map(row),
+            figures(row),
+            " " * 4,
+            errors + verdict,
+        )
+    print(f"{'geomean':<29}", figures(geomean))
+    if not on_gpu:
+        print(f"The {rows[0]['backend']} backend ran on a CPU. These times say nothing of a GPU's.")
+
+
 def bench(
-    shapes: list[tuple[int, int]] | None,
-    kv_format: str,
-    heads: int,
-    q_len: int,
+    cases: list[Case],
+    device: torch.device,
     backend: str | None,
     table: TuningTable | None,
     json_path: Path | None,
 ) -> int:
-    device = default_device()
-    shapes = shapes or default_shapes(device)
     rows = []
-    for number, (batch, kv_len) in enumerate(shapes, 1):
-        progress(f"[{number}/{len(shapes)}] batch {batch}, length {kv_len}")
-        rows.append(
-            _measure(Workload(batch, kv_len, kv_format, heads, q_len), kv_format, backend, table)
-        )
+    for number, case in enumerate(cases, 1):
+        progress(f"[{number}/{len(cases)}] batch {case.batch}, length {case.kv_len}")
+        rows.append(_measure(case, device, backend, table))
     geomean = {
         key: statistics.geometric_mean(row[key] for row in rows)
         for key in ("microseconds", "gb_per_s", "times_read")
     }
-
-    name = hardware_of(device).name
-    print(f"{name}, torch {torch.__version__}: {kv_format}, {heads} heads, query length {q_len}")
-    print(
-        f"{'batch':>7} {'length':>8} {'backend':>13} {'µs':>10} {'GB/s':>8} {'x read':>7}    error"
-    )
-    figures = "{microseconds:10.1f} {gb_per_s:8.1f} {times_read:7.2f}"
-    for row in rows:
-        line = "{batch:7} {kv_len:8} {backend:>13} " + figures + " {error:8.1e}"
-        print(line.format_map(row) + ("" if row["correct"] else "  WRONG"))
-    print(f"{'geomean':<31}" + figures.format_map(geomean))
+    name, case = describe_device(device).name, cases[0]
+    call = f"{case.kv_format}, {case.addressing}, {case.heads} heads, query length {case.q_len}"
+    print(f"{name}, torch {torch.__version__}: {call}")
+    _print_table(rows, geomean, device.type == "cuda")
     if json_path is not None:
-        settings = {"device": name, "kv_format": kv_format, "heads": heads, "q_len": q_len}
-        json_path.write_text(json.dumps({**settings, "shapes": rows, "geomean": geomean}, indent=1))
+        settings = {key: value for key, value in case._asdict().items() if key not in rows[0]}
+        saved = {"device": name, **settings, "shapes": rows, "geomean": geomean}
+        json_path.write_text(json.dumps(saved, indent=1))
     return 0 if all(row["correct"] for row in rows) else 1

@@ -18,11 +18,11 @@ def _read_kernel(
     tl.store(sink + tl.program_id(0), tl.xor_sum(seen, 0))
 
 
-def readers(words: torch.Tensor, cores: int) -> list[Callable[[], object]]:
-    sink = words.new_empty(16 * cores)
+def readers(words: torch.Tensor, sms: int) -> list[Callable[[], object]]:
+    sink = words.new_empty(16 * sms)
 
-    def reader(block: int, per_core: int, policy: str) -> Callable[[], object]:
-        grid = (min(per_core * cores, triton.cdiv(len(words), block)),)
+    def reader(block: int, per_sm: int, policy: str) -> Callable[[], object]:
+        grid = (min(per_sm * sms, triton.cdiv(len(words), block)),)
         return lambda: _read_kernel[grid](words, len(words), sink, block, policy, num_warps=8)
 
     sizes = (2048, 8), (8192, 4)

@@ -6,9 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..hardware import hardware_of
-
-BYTES_PER_TOKEN = {"bf16": 1152, "fp8": 576, "mxfp4": 306}
+from ..core.device import describe_device
 
 
 def microseconds(call: Callable[[], object], device: torch.device) -> float:
@@ -37,4 +35,4 @@ def read_microseconds(size: int, device: torch.device) -> float:
         return microseconds(words.max, device)
     from .read_floor import readers
 
-    return min(microseconds(read, device) for read in readers(words, hardware_of(device).cores))
+    return min(microseconds(read, device) for read in readers(words, describe_device(device).sms))

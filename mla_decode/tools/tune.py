@@ -1,102 +1,116 @@
 """`mla-decode tune`: time every candidate that passes the accuracy check, and keep the fastest."""
 
-import functools
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ..backends.aiter_backend import aiter_refusal
-from ..backends.aiter_plan import default_splits
-from ..config import LaunchConfig, default_workers, most_workers, offered_tilings
-from ..dispatch import triton_refusal
-from ..hardware import Hardware, default_device, hardware_of
-from ..leaderboard import custom_kernel
-from ..problem import Problem
-from ..reference import relative_error
-from ..table import Entry, TuningTable, table_entries
+import torch
+
+from ..core.device import Device, describe_device
+from ..kernels.common.split_kv import triton_refusal
+from ..kernels.interface import Config, Kernel
+from ..problem.describe import Problem
+from ..runtime.dispatch import Choice, choose
+from ..runtime.registry import KERNELS
+from ..runtime.table_file import TuningTable
+from ..runtime.tuning import Entry, entries_for
 from .timing import microseconds
-from .workload import Workload, default_shapes, error_limit, progress
+from .workload import SCORE_KINDS, Case, Workload, progress, within_limits
 
 
-def candidates(
-    problem: Problem, hardware: Hardware, backend: str | None, allowed: Collection[str]
-) -> Iterator[LaunchConfig | int]:
-    shape, cores = problem.shape, hardware.cores
-    if backend != "triton" and aiter_refusal(problem, hardware) is None:
-        usual = default_splits(shape.batch, shape.kv_len, cores)
-        most = -(-cores // shape.batch)  # more than this gives the same plan
-        yield from sorted({usual} | {min(most, n) for n in (1, 2, 4, 8, 16, 24, 32, 64)})
-    if backend == "aiter":
-        return
-    for tiling in offered_tilings(shape.kv_format, hardware.arch):
-        enough_rows = tiling.rows < 2 * max(16, shape.heads * shape.q_len)
-        if enough_rows and tiling.arithmetic in ("exact", *allowed):
-            usual, most = default_workers(shape, tiling, cores), most_workers(shape, tiling, cores)
-            counts = {usual // 4, usual // 2, usual, usual * 2, cores, 2 * cores, shape.batch}
-            for workers in sorted({max(1, min(count, most)) for count in counts}):
-                yield LaunchConfig(tiling, workers)
+def _kernels_of(backend: str | None) -> list[Kernel]:
+    """A table's entry for aiter serves both of its backends."""
+    named = [kernel for kernel in KERNELS if backend is None or backend in kernel.backends]
+    return [kernel for kernel in named if "aiter-dynamic" not in kernel.backends]
 
 
-def _label(choice: LaunchConfig | int) -> str:
-    if isinstance(choice, int):
-        return f"aiter, {choice} splits"
-    sizes = "{kernel} {arithmetic}, tile {tile}, {rows} rows, {warps} warps, {stages} stages"
-    return f"{sizes.format_map(choice.tiling._asdict())}, {choice.workers} workers"
+def candidates(problem: Problem, allowed: Collection[str]) -> Iterator[Choice]:
+    for kernel in _kernels_of(problem.options.backend):
+        for config in kernel.candidates(problem) if kernel.refusal(problem) is None else ():
+            if config.tiling is None or config.tiling.arithmetic in ("exact", *allowed):
+                yield Choice(kernel, config)
 
 
-def _tune_shape(
-    work: Workload, hardware: Hardware, backend: str | None, allowed: Collection[str]
+def _label(config: Config) -> str:
+    if (tiling := config.tiling) is None:
+        return f"{config.kernel}, {config.partitions} splits"
+    sizes = "{arithmetic}, tile {block_n}, {block_m} rows, {warps} warps, {stages} stages"
+    loads = ", non-temporal" * tiling.non_temporal
+    sizes = sizes.format_map(tiling._asdict())
+    return f"{config.kernel} {sizes}{loads}, {config.partitions} partitions"
+
+
+def _tune_case(
+    case: Case, device: torch.device, backend: str | None, allowed: Collection[str]
 ) -> list[Entry]:
     """The best of each kernel, so that the table also serves calls that its winner cannot."""
-    best: dict[str, Entry] = {}
-    for choice in candidates(work.problem, hardware, backend, allowed):
-        trial = TuningTable(hardware, [Entry(work.problem.shape, choice, 1.0)])
-        call = functools.partial(custom_kernel, work.data, table=trial)
-        error = relative_error(call(), work.expected)
-        if not error <= error_limit(choice):
-            progress(f"  {_label(choice)}: dropped, error {error:.1e}")
+    works = {scores: Workload(case, device, scores) for scores in SCORE_KINDS}
+    problem = works["flat"].problem(backend)
+    choose(problem, None)  # says why, if the backend cannot run it
+    # An entry from contiguous sequences serves every addressing but top-k.
+    shape = (
+        problem.shape._replace(addressing=None)
+        if case.addressing == "contiguous"
+        else problem.shape
+    )
+    best: dict[str, tuple[Entry, str]] = {}
+    for kernel, config in candidates(problem, allowed):
+        trial = TuningTable(problem.variant.device, [Entry(shape, config, 1.0)])
+        errors = {scores: work.error(table=trial) for scores, work in works.items()}
+        listed = "errors " + ", ".join(f"{error:.1e} {scores}" for scores, error in errors.items())
+        if not within_limits(errors, kernel.is_exact(config)):
+            progress(f"  {_label(config)}: dropped, {listed}")
             continue
-        time = round(microseconds(call, work.problem.q.device), 2)
-        progress(f"  {_label(choice)}: {time:.1f} µs")
-        kernel = "aiter" if isinstance(choice, int) else choice.tiling.kernel
-        if kernel not in best or time < best[kernel].microseconds:
-            best[kernel] = Entry(work.problem.shape, choice, time)
-    return list(best.values())
+        time = round(microseconds(works["flat"].call(table=trial), device), 2)
+        progress(f"  {_label(config)}: {time:.1f} µs")
+        if kernel.name not in best or time < best[kernel.name][0].microseconds:
+            caveat = "" if kernel.is_exact(config) else f". It is not exact: {listed}"
+            best[kernel.name] = Entry(shape, config, time), caveat
+    if best:
+        (_, config, time), caveat = min(best.values(), key=lambda found: found[0].microseconds)
+        print(
+            f"{case.batch}x{case.kv_len}: {time:.1f} µs with {_label(config)}{caveat}", flush=True
+        )
+    return [entry for entry, _ in best.values()]
+
+
+def _save(path: Path, gpu: Device, entries: list[Entry]) -> None:
+    """In one step, so that an interruption leaves the earlier table whole. A link is followed."""
+    path = path.resolve()
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(TuningTable(gpu, entries)._text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def tune(
-    shapes: list[tuple[int, int]] | None,
-    kv_format: str,
-    heads: int,
-    q_len: int,
+    cases: list[Case],
+    device: torch.device,
     backend: str | None,
     allowed: Collection[str],
     path: Path,
 ) -> int:
-    device = default_device()
-    hardware = hardware_of(device)
-    if refusal := triton_refusal(device):
+    gpu = describe_device(device)
+    if refusal := triton_refusal(device, gpu.is_gpu):
         raise ValueError(f"there is nothing to tune without the Triton backend: {refusal}")
-    earlier = table_entries(TuningTable.load(path), hardware) if path.exists() else ()
-    shapes = shapes or default_shapes(device)
-    entries: list[Entry] = []
-    for number, (batch, kv_len) in enumerate(shapes, 1):
-        progress(f"[{number}/{len(shapes)}] batch {batch}, length {kv_len}")
-        work = Workload(batch, kv_len, kv_format, heads, q_len)
-        if backend == "aiter" and (refusal := aiter_refusal(work.problem, hardware)):
-            raise ValueError(f"backend 'aiter' cannot run this shape: {refusal}")
-        found = _tune_shape(work, hardware, backend, allowed)
-        if not found:
-            progress(f"No candidate passed the accuracy check, so {path} is not written.")
-            return 1
-        winner = min(found, key=lambda entry: entry.microseconds)
-        print(f"{batch}x{kv_len}: {winner.microseconds:.1f} µs with {_label(winner.choice)}")
-        entries += found
-
-    tuned = {entry.shape for entry in entries}
-    entries += [e for e in earlier if e.shape not in tuned or backend not in (None, e.backend)]
-    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    draft.write_text(TuningTable(hardware, entries)._text, encoding="utf-8")
-    draft.replace(path)  # in one step, so that an interruption leaves the earlier table whole
-    print(f"Wrote {path} for {hardware.name}.")
+    entries = list(entries_for(TuningTable.load(path), gpu)) if path.exists() else []
+    retuned, saved = {kernel.name for kernel in _kernels_of(backend)}, 0
+    try:
+        for case in cases:
+            progress(f"[{saved + 1}/{len(cases)}] batch {case.batch}, length {case.kv_len}")
+            if not (found := _tune_case(case, device, backend, allowed)):
+                progress("No candidate passed the accuracy check.")
+                return 1
+            stale = [
+                e
+                for e in entries
+                if e.shape == found[0].shape and (not backend or e.config.kernel in retuned)
+            ]
+            entries = [entry for entry in entries if entry not in stale] + found
+            _save(path, gpu, entries)
+            saved += 1
+    finally:
+        print(f"Saved {saved} of {len(cases)} shapes to {path}, for {gpu.name}.")
     return 0

@@ -1,0 +1,87 @@
+"""A flattened decode call goes to the dispatcher, or into the graph that is being traced."""
+
+import functools
+import json
+from typing import Any
+
+import torch
+
+from ..core.graph_op import graph_op
+from ..core.scalars import finite_number, whole_number
+from ..core.tensor_meta import require_tensor
+from ..formats.base import GEOMETRIES
+from ..problem.call import Factors, Operands, Options, Result
+from ..runtime.dispatch import run_decode
+from ..runtime.table_file import TuningTable, table_from_document
+
+
+def check_numbers(options: Options, factors: Factors) -> tuple[Options, Factors]:
+    """Also makes NumPy's numbers Python's."""
+    if options.equal_length is not None and type(options.equal_length) is not int:
+        options = options._replace(equal_length=whole_number("equal_length", options.equal_length))
+    if options.max_sms is not None:
+        if (max_sms := whole_number("max_sms", options.max_sms)) < 1:
+            raise ValueError(f"max_sms must be at least 1, not {max_sms}")
+        options = options._replace(max_sms=max_sms)
+    if options.shard is not None:
+        rank, ranks, block = (whole_number("each of shard's counts", n) for n in options.shard)
+        options = options._replace(shard=(rank, ranks, block))
+    sm_scale, kv, extra = factors
+    return options, Factors(
+        finite_number("sm_scale", sm_scale),
+        None if kv is None else finite_number("cache scale", kv),
+        None if extra is None else finite_number("extra cache scale", extra),
+    )
+
+
+def check_table(table: TuningTable | None) -> TuningTable | None:
+    if not (table is None or isinstance(table, TuningTable)):
+        raise TypeError(f"table must come from TuningTable.load, not be a {type(table).__name__}")
+    return table
+
+
+@functools.lru_cache(maxsize=16)
+def table_from_text(text: str | None) -> TuningTable | None:
+    return None if text is None else table_from_document(json.loads(text))
+
+
+def empty_output(q: torch.Tensor, q_rope: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """For tracing. If q has no width that we know, the op will say so when it runs."""
+    key_width = require_tensor("q", q).shape[-1] + (0 if q_rope is None else q_rope.shape[-1])
+    widths = [latent for width, (latent, _) in GEOMETRIES.items() if width == key_width]
+    return q.new_empty((*q.shape[:2], sum(widths)), dtype=dtype)
+
+
+def _decode_into(written: list[torch.Tensor], *values: Any) -> None:
+    take = iter(values).__next__
+    operands = Operands._make([*(take() for _ in Operands._fields[:-1]), written[0]])
+    plain, shard = [take() for _ in Options._fields[:-1]], (take(), take(), take())
+    options = Options._make([*plain, None if shard[0] is None else shard])
+    options, factors = check_numbers(options, Factors(take(), take(), take()))
+    run_decode(operands, options, factors, table_from_text(take()), take(), *written[1:])
+
+
+_decode_op = graph_op("decode", _decode_into)
+
+
+def submit(
+    operands: Operands,
+    options: Options,
+    factors: Factors,
+    table: TuningTable | None = None,
+    check_indices: bool = False,
+) -> Result:
+    table = check_table(table)
+    if not torch.compiler.is_compiling():  # eager calls skip torch's dispatcher, to save host time
+        return run_decode(operands, *check_numbers(options, factors), table, check_indices)
+    out, lse = operands.out, None
+    if out is None:
+        out = empty_output(operands.q, operands.q_rope, operands.q.dtype)
+    if options.with_lse:
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+    _decode_op(
+        [out] if lse is None else [out, lse],
+        *operands[:-1], *options[:-1], *(options.shard or (None, None, None)), *factors,
+        None if table is None else table._text, bool(check_indices),
+    )  # fmt: skip
+    return out, lse

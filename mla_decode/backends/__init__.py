@@ -1,1 +1,0 @@
-"""One module for each way to run a `Problem`."""

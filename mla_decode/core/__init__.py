@@ -1,0 +1,1 @@
+"""Facts about tensors and devices. Nothing here knows about attention."""

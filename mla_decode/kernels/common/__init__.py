@@ -1,0 +1,1 @@
+"""What the Triton and Gluon kernels share: arguments, scheduler, softmax, partials, launch."""

@@ -1,0 +1,263 @@
+"""Split-KV scheduling: who reads which tokens, worked out by every program for itself.
+
+The batch is laid end to end on a line of *steps*. A *work item* is one pass over a sequence, for
+`block_m * q_blocks` of its query rows; it takes a step per tile and one more for its own upkeep.
+Each *partition* takes an equal range of the line, which cuts the items there into *splits*. A
+sequence with no keys or no queries takes no steps.
+
+Every index is clamped as it is loaded, so no value can send a program outside its buffers.
+Callers pass the index vectors in, so that Gluon kernels can share this code.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Batch, Source
+
+# Sums of steps saturate here, far beyond any real batch, so wild lengths cannot overflow them.
+_MOST_STEPS = tl.constexpr(2**30 - 1)
+
+
+class Place(NamedTuple):
+    """Of a program in the grid, which is (partitions * q_blocks,)."""
+
+    partition: tl.tensor
+    partitions: tl.tensor
+    q_block: tl.tensor
+    q_blocks: tl.tensor
+
+
+class Extent(NamedTuple):
+    """Of one sequence, or of a vector of them."""
+
+    origin: tl.tensor  # its start in the cache or the indices, or its row in the table
+    kv_len: tl.tensor  # with a second cache, that one's positions follow from the next whole tile
+    first_len: tl.tensor  # in the first cache
+    q_start: tl.tensor
+    q_stop: tl.tensor
+    item_steps: tl.tensor
+    steps: tl.tensor
+
+
+class Cursor(NamedTuple):
+    """A partition's place on the line."""
+
+    step: tl.tensor
+    stop: tl.tensor  # where its range ends
+    steps: tl.tensor  # the whole line's length, at least one step per partition
+    sequence: tl.tensor
+    sequence_step: tl.tensor  # where that sequence begins
+
+
+class Split(NamedTuple):
+    first_row: tl.tensor  # token * heads + head
+    rows: tl.tensor
+    start: tl.tensor  # positions in the sequence
+    stop: tl.tensor
+    diagonal: tl.tensor  # under a causal mask, query token t sees positions up to diagonal + t
+    item_start: tl.tensor  # steps
+    item_stop: tl.tensor
+    origin: tl.tensor
+    first_len: tl.tensor
+
+
+class Span(NamedTuple):
+    """A split's positions in one cache."""
+
+    origin: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
+
+
+class SplitGroup(NamedTuple):
+    """The output rows of an item, and the consecutive partitions that share it."""
+
+    first_row: tl.tensor
+    rows: tl.tensor
+    first_partition: tl.tensor
+    splits: tl.tensor
+
+
+@triton.jit
+def find_place(q_blocks: tl.tensor, S: tl.constexpr) -> Place:
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    if not S.many_q_blocks:
+        q_blocks = program * 0 + 1
+    return Place(program // q_blocks, programs // q_blocks, program % q_blocks, q_blocks)
+
+
+@triton.jit
+def load_clamped(
+    pointer: tl.tensor, inside: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(pointer, inside, 0), low), high).to(tl.int32)
+
+
+@triton.jit
+def _count_selected(source: Source, token: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if source.extents is None:
+        count = tl.where(inside, source.capacity, 0)
+    else:
+        count = load_clamped(
+            source.extents + token // source.entry_tokens, inside, 0, source.capacity
+        )
+    return count
+
+
+@triton.jit
+def measure(batch: Batch, sequence: tl.tensor, place: Place, S: tl.constexpr) -> Extent:
+    kv, inside, origin = batch.kv, sequence < batch.size, sequence
+    if S.addressing == "topk":
+        first_len = _count_selected(kv, sequence, inside)
+    elif S.addressing == "paged":
+        first_len = load_clamped(kv.extents + sequence, inside, 0, kv.capacity)
+    else:
+        origin = load_clamped(kv.extents + sequence, inside, 0, kv.capacity)
+        first_len = load_clamped(kv.extents + sequence + 1, inside, origin, kv.capacity) - origin
+    kv_len = first_len
+    if S.extra is not None:
+        kv_len = (first_len + (S.block_n - 1)) // S.block_n * S.block_n
+        kv_len += _count_selected(batch.extra, sequence, inside)
+    if batch.qo_indptr is None:
+        q_start = tl.where(inside, sequence * batch.q_len, 0)
+        q_stop = tl.where(inside, q_start + batch.q_len, 0)
+    else:
+        q_start = load_clamped(batch.qo_indptr + sequence, inside, 0, batch.total_q)
+        q_stop = load_clamped(batch.qo_indptr + sequence + 1, inside, q_start, batch.total_q)
+    item_steps = (tl.maximum(kv_len, 0) + (S.block_n - 1)) // S.block_n + 1
+    items = tl.maximum((q_stop - q_start) * S.heads - 1, 0) // (S.block_m * place.q_blocks) + 1
+    steps = tl.minimum(items.to(tl.int64) * item_steps, _MOST_STEPS).to(tl.int32)
+    steps = tl.where((kv_len > 0) & (q_stop > q_start), steps, 0)
+    return Extent(origin, kv_len, first_len, q_start, q_stop, item_steps, steps)
+
+
+@triton.jit
+def _first_fall(batch: Batch, sequences: tl.tensor) -> tl.tensor:
+    inside = sequences < batch.size
+    low = tl.load(batch.qo_indptr + sequences, inside, 0)
+    falls = tl.load(batch.qo_indptr + sequences + 1, inside, 0) < low
+    return tl.min(tl.where(falls, sequences, batch.size), 0)
+
+
+@triton.jit
+def count_live(batch: Batch, near: tl.tensor, far: tl.tensor) -> tl.tensor:
+    """The batch ends where qo_indptr first falls. What follows is stale, and may name real rows.
+
+    `near` and `far` are aranges: a short one for the first sequences, a long one for any others.
+    """
+    live = batch.size
+    if batch.qo_indptr is not None:
+        live = _first_fall(batch, near)
+        for first in range(near.shape[0], batch.size, far.shape[0]):
+            live = tl.minimum(live, _first_fall(batch, first + far))
+    return live
+
+
+@triton.jit
+def _add_steps(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a + b, _MOST_STEPS)
+
+
+@triton.jit
+def _skip_finished(
+    ends: tl.tensor, step: tl.tensor, sequence: tl.tensor, sequence_step: tl.tensor
+) -> tuple:
+    finished = ends <= step
+    sequence += tl.sum(finished.to(tl.int32), 0)
+    return sequence, tl.max(tl.where(finished, ends, sequence_step), 0)
+
+
+@triton.jit
+def find_range(
+    batch: Batch, place: Place, near: tl.tensor, far: tl.tensor, S: tl.constexpr
+) -> Cursor:
+    """A cursor at the start of this partition's range. The aranges are as for `count_live`."""
+    counts = measure(batch, near, place, S).steps
+    live = count_live(batch, near, far)
+    ends = tl.associative_scan(tl.where(near < live, counts, 0), 0, _add_steps)
+    used = tl.max(ends, 0)
+    for first in range(near.shape[0], live, far.shape[0]):
+        more = tl.where(first + far < live, measure(batch, first + far, place, S).steps, 0)
+        used = _add_steps(used, tl.reduce(more, 0, _add_steps))
+    steps, partition, partitions = tl.maximum(used, place.partitions), place[0], place[1]
+    each, spare = steps // partitions, steps % partitions  # so that no product can overflow
+    start = tl.minimum(partition * each + partition * spare // partitions, used)
+    stop = tl.minimum((partition + 1) * each + (partition + 1) * spare // partitions, used)
+
+    sequence, sequence_step = _skip_finished(ends, start, 0, 0)
+    scanned = partition * 0 + near.shape[0]
+    while (sequence == scanned) & (start < stop):
+        ends = tl.associative_scan(measure(batch, scanned + near, place, S).steps, 0, _add_steps)
+        sequence, sequence_step = _skip_finished(
+            ends + sequence_step, start, sequence, sequence_step
+        )
+        scanned += near.shape[0]
+    return Cursor(start, stop, steps, tl.where(start < stop, sequence, batch.size), sequence_step)
+
+
+@triton.jit
+def take_split(
+    batch: Batch, cursor: Cursor, place: Place, near: tl.tensor, S: tl.constexpr
+) -> tuple:
+    """The split at the cursor, and the cursor behind it. An empty range gives one with no rows."""
+    sequence = cursor.sequence
+    extent = measure(batch, sequence, place, S)
+    while (extent.steps == 0) & (sequence < batch.size):
+        busy = measure(batch, sequence + near, place, S).steps > 0
+        sequence += tl.min(tl.where(busy, near, near.shape[0]), 0)
+        extent = measure(batch, sequence, place, S)
+    item = 0
+    if extent.steps > extent.item_steps:  # seldom, and the division is on the way to the first tile
+        item = (cursor.step - cursor.sequence_step) // extent.item_steps
+    item_start = cursor.sequence_step + item * extent.item_steps
+    item_stop = item_start + extent.item_steps
+    step = tl.minimum(item_stop, cursor.stop)
+
+    first_row = extent.q_start * S.heads + (item * place.q_blocks + place.q_block) * S.block_m
+    rows = tl.minimum(extent.q_stop * S.heads - first_row, S.block_m)
+    start = (cursor.step - item_start) * S.block_n
+    if S.split:
+        stop = tl.minimum((step - item_start) * S.block_n, extent.kv_len)
+    else:  # the partition in whose range an item begins takes all of it
+        stop, rows = extent.kv_len, tl.where(start == 0, rows, 0)
+    total_len = extent.kv_len
+    if S.shard is not None:
+        total_len = load_clamped(batch.total_lengths + sequence, rows > 0, 0, _MOST_STEPS)
+    split = Split(
+        first_row, rows, start, tl.where(rows > 0, stop, 0), total_len - extent.q_stop,
+        item_start, item_stop, extent.origin, extent.first_len,
+    )  # fmt: skip
+
+    finished = step == cursor.sequence_step + extent.steps
+    sequence_step = tl.where(finished, step, cursor.sequence_step)
+    sequence += finished.to(tl.int32)
+    return split, Cursor(step, cursor.stop, cursor.steps, sequence, sequence_step)
+
+
+@triton.jit
+def first_span(split: Split, S: tl.constexpr) -> Span:
+    stop = split.stop
+    if S.extra is not None:
+        stop = tl.minimum(stop, split.first_len)
+    return Span(split.origin, split.start, stop)
+
+
+@triton.jit
+def extra_span(split: Split, S: tl.constexpr) -> Span:
+    before = (split.first_len + (S.block_n - 1)) // S.block_n * S.block_n
+    return Span(split.origin, tl.maximum(split.start - before, 0), split.stop - before)
+
+
+@triton.jit
+def _partition_at(step: tl.tensor, steps: tl.tensor, place: Place) -> tl.tensor:
+    return ((tl.minimum(step + 1, steps).to(tl.int64) * place.partitions - 1) // steps).to(tl.int32)
+
+
+@triton.jit
+def find_group(split: Split, steps: tl.tensor, place: Place, S: tl.constexpr) -> SplitGroup:
+    first = _partition_at(split.item_start, steps, place)
+    count = _partition_at(split.item_stop - 1, steps, place) - first + 1
+    count = tl.where((split.rows > 0) & S.split, count, 1)
+    return SplitGroup(split.first_row, split.rows, first, count)

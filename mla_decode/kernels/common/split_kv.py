@@ -1,0 +1,109 @@
+"""The host's side of a split-KV kernel: its tilings, and how many partitions to make."""
+
+import functools
+import importlib.util
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ...problem.describe import Problem, Variant
+from ..interface import Config, Kernel, Tiling
+
+MOST_Q_BLOCKS = 8
+
+# What the shared code does by itself, so that every kernel built on it can accept them.
+SHARED_FEATURES = frozenset({
+    "contiguous addressing", "indices addressing", "paged addressing", "topk addressing",
+    "q as a pair", "q scale", "fp32 out", "LSE", "sink", "round-robin shard",
+})  # fmt: skip
+
+
+@functools.cache
+def triton_refusal(device: torch.device, is_gpu: bool) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    from ..triton_compat import INTERPRETED
+
+    return None if is_gpu or INTERPRETED else f"it needs tensors on a GPU, not on {device}"
+
+
+def usable_sms(problem: Problem) -> int:
+    sms = problem.variant.device.sms
+    return min(sms, problem.options.max_sms or sms)
+
+
+def count_q_blocks(problem: Problem, tiling: Tiling) -> int:
+    """Programs that read the same tokens at the same time, so that all but one find them in L2."""
+    rows = problem.shape.heads * problem.shape.q_len
+    return min(-(-rows // tiling.block_m), MOST_Q_BLOCKS, usable_sms(problem))
+
+
+class SplitKvKernel(Kernel):
+    most_programs_per_sm = 4
+
+    def __init__(self) -> None:
+        self.usable_tilings = functools.lru_cache(maxsize=1024)(self._usable_tilings)
+
+    def _usable_tilings(self, variant: Variant) -> Sequence[Tiling]:
+        tilings = self.tilings(variant.kv.format.name, variant.device)
+        return [tiling for tiling in tilings if self.fits(variant, tiling)]
+
+    def fits(self, variant: Variant, tiling: Tiling) -> bool:
+        return True
+
+    def resident_programs(self, problem: Problem, tiling: Tiling) -> int:
+        """For each SM."""
+        return 1
+
+    def refusal(self, problem: Problem) -> str | None:
+        variant = problem.variant
+        return (
+            super().refusal(problem)
+            or triton_refusal(variant.torch_device, variant.device.is_gpu)
+            or (None if self.usable_tilings(variant) else f"no tiling fits {variant.device.arch}")
+        )
+
+    def takes(self, problem: Problem, config: Config) -> bool:
+        return super().takes(problem, config) and config.tiling in self.usable_tilings(
+            problem.variant
+        )
+
+    def most_partitions(self, problem: Problem, tiling: Tiling) -> int:
+        """Under `max_sms` there are no more programs than that, so they can occupy no more SMs."""
+        per_sm = 1 if problem.options.max_sms else self.most_programs_per_sm
+        return per_sm * usable_sms(problem) // count_q_blocks(problem, tiling)
+
+    def default_partitions(self, problem: Problem, tiling: Tiling) -> int:
+        batch, kv_len = problem.shape.batch, problem.shape.kv_len
+        programs = self.resident_programs(problem, tiling) * usable_sms(problem)
+        most = min(
+            programs // count_q_blocks(problem, tiling), self.most_partitions(problem, tiling)
+        )
+        most = max(1, min(most, batch * -(-kv_len // tiling.block_n)))
+        # If lengths are equal, cuts between sequences save combining, which is worth idle SMs.
+        for partitions in range(most, most * 9 // 10, -1):
+            if partitions % batch == 0 or batch % partitions == 0:
+                return partitions
+        return most
+
+    def default_config(self, problem: Problem) -> Config:
+        """The first exact tiling of those that cover the rows in the fewest, smallest blocks."""
+        shape, variant = problem.shape, problem.variant
+        rows = shape.heads * (1 if variant.batch_invariant else shape.q_len)
+        tiling = min(
+            self.usable_tilings(variant),
+            key=lambda t: (t.arithmetic != "exact", -(-rows // t.block_m), t.block_m),
+        )
+        return Config(self.name, tiling, self.default_partitions(problem, tiling))
+
+    def candidates(self, problem: Problem) -> Iterator[Config]:
+        shape, sms = problem.shape, usable_sms(problem)
+        tilings = self.usable_tilings(problem.variant)
+        rows = max(shape.heads * shape.q_len, min(tiling.block_m for tiling in tilings))
+        for tiling in tilings:
+            if tiling.block_m < 2 * rows:
+                usual = self.default_partitions(problem, tiling)
+                most = self.most_partitions(problem, tiling)
+                counts = usual // 4, usual // 2, usual, usual * 2, sms, 2 * sms, shape.batch
+                for partitions in sorted({max(1, min(count, most)) for count in counts}):
+                    yield Config(self.name, tiling, partitions)

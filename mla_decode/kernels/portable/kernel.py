@@ -1,0 +1,195 @@
+"""The portable decode kernel. `combine_kernel` finishes what it splits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.arguments import Batch, Queries, Results, Source
+from ..common.combine import lay_out_partials, no_ends, note_end, partial_row, store_stats
+from ..common.output import clear_idle_rows, finish_rows, load_sinks, out_pointers
+from ..common.scheduler import (
+    Span,
+    Split,
+    extra_span,
+    find_group,
+    find_place,
+    find_range,
+    first_span,
+    take_split,
+)
+from ..common.slots import find_slots, load_cache_scale, load_entries
+from ..common.softmax import (
+    LOWEST,
+    TOKENS_PER_ACCUMULATOR,
+    hide_unseen,
+    load_score_scale,
+    softmax_step,
+)
+from ..common.two_launches import leave_notes
+from .loaders import load_section, unpack
+from .products import (
+    count_planes,
+    join_planes,
+    load_q,
+    operand_type,
+    product,
+    split_planes,
+    token_axis,
+)
+
+
+class SoftmaxState(NamedTuple):
+    row_max: tl.tensor
+    sums: tl.tensor  # shaped like the scores
+    acc: tuple  # the latent values, then the RoPE values if V has them
+
+
+@triton.jit
+def _zeros(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """A product's result: WIDTH for each query row."""
+    shape: tl.constexpr = (S.block_m, WIDTH) if token_axis(S.arch) == 1 else (WIDTH, S.block_m)
+    return tl.zeros(shape, tl.float32)
+
+
+@triton.jit
+def _add_scores(
+    scores: tl.tensor, q: tl.tuple, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    keys = unpack(tile, token_axis(S.arch) == 1, C, S)
+    for term in tl.static_range(len(q)):
+        for plane in tl.static_range(len(keys)):
+            if token_axis(S.arch) == 1:
+                scores = product(q[term][plane % len(q[term])], keys[plane], scores)
+            else:
+                scores = product(keys[plane], q[term][0], scores)
+    return scores
+
+
+@triton.jit
+def _add_values(
+    acc: tl.tuple, weights: tl.tensor, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
+) -> tuple:
+    values, added = unpack(tile, token_axis(S.arch) == 0, C, S), ()
+    for plane in tl.static_range(count_planes(C, S)):
+        if token_axis(S.arch) == 1:
+            added += (product(weights, values[plane], acc[plane]),)
+        else:
+            added += (product(values[plane], weights, acc[plane]),)
+    return added
+
+
+@triton.jit
+def _scale_all(tensors: tl.tuple, factor: tl.tensor) -> tuple:
+    scaled = ()
+    for at in tl.static_range(len(tensors)):
+        scaled += (tensors[at] * factor,)
+    return scaled
+
+
+@triton.jit
+def _add_set_aside(
+    acc: tl.tuple, row_max: tl.tensor, aside: tl.tuple, aside_max: tl.tensor, S: tl.constexpr
+) -> tuple:
+    rescale, added = tl.expand_dims(tl.exp2(aside_max - row_max), token_axis(S.arch)), ()
+    for at in tl.static_range(len(acc)):
+        added += (acc[at] + aside[at] * rescale,)
+    return added
+
+
+@triton.jit
+def _attend_span(
+    state: SoftmaxState, queries: Queries, source: Source, split: Split, span: Span,
+    F: tl.constexpr, S: tl.constexpr, CONTINUES: tl.constexpr,
+) -> SoftmaxState:  # fmt: skip
+    """Add one cache's tokens to the state."""
+    TOKENS: tl.constexpr = token_axis(S.arch)
+    PLANES: tl.constexpr = count_planes(F.latent, S)
+    P_SCALE: tl.constexpr = 2.0**8 if S.arithmetic == "native-fp8" else 2.0**14  # for small weights
+    q_latent, q_rope, scale = load_q(queries, split, F, S)
+    unit = load_cache_scale(source, F)
+    scale = tl.expand_dims(scale * load_score_scale(queries) * unit, TOKENS)
+    row_max, sums, acc = state
+    acc = split_planes(acc[0], PLANES) + acc[1:]
+    if CONTINUES:
+        unit = tl.where(unit == 0, 2.0**-60, unit)
+        acc = _scale_all(acc, P_SCALE / unit)
+    aside, aside_max = _scale_all(acc, 0.0), row_max
+
+    # Counted from zero, or Triton 3.9 loses track of alignment and loads single elements.
+    for step in range(tl.cdiv(span.stop - span.start, S.block_n)):
+        positions = span.start + step * S.block_n + tl.arange(0, S.block_n)
+        entries = load_entries(source, span, positions, S)
+        slots, present = find_slots(source, span, entries, positions, S)
+        latent = load_section(source, slots, present, F, F.latent, S)
+        scores = _zeros(S.block_n, S)
+        if F.rope is not None:
+            rope = load_section(source, slots, present, F, F.rope, S)
+            scores = _add_scores(scores, q_rope, rope, F.rope, S)
+        scores = _add_scores(scores, q_latent, latent, F.latent, S) * scale
+        scores = hide_unseen(scores, split, positions, present, tl.arange(0, S.block_m), TOKENS, S)
+        weights, rescale, row_max, sums = softmax_step(scores, row_max, sums, TOKENS)
+        weights = (weights * P_SCALE).to(operand_type(F.latent, S.arithmetic))
+        earlier = _scale_all(acc, rescale)
+        added = _add_values(earlier, weights, latent, F.latent, S)
+        if F.latent.width < S.value_width:
+            added += _add_values(earlier[PLANES:], weights, rope, F.rope, S)
+        acc = added
+        if not S.split:
+            if (span.start + (step + 1) * S.block_n) % TOKENS_PER_ACCUMULATOR == 0:
+                aside, aside_max = _add_set_aside(acc, row_max, aside, aside_max, S), row_max
+                acc = _scale_all(acc, 0.0)
+
+    if not S.split:
+        acc = _add_set_aside(acc, row_max, aside, aside_max, S)
+    acc = (join_planes(acc[:PLANES]),) + acc[PLANES:]
+    return SoftmaxState(row_max, sums, _scale_all(acc, unit / P_SCALE))
+
+
+@triton.jit
+def _store_values(rows: tl.tensor, acc: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> None:
+    TOKENS: tl.constexpr = token_axis(S.arch)
+    rows, wanted = tl.expand_dims(rows, TOKENS), tl.expand_dims(wanted, TOKENS)
+    columns = tl.expand_dims(tl.arange(0, acc[0].shape[TOKENS]), 1 - TOKENS)
+    tl.store(rows + columns, acc[0], wanted & (columns < S.kv.latent.width))
+    if S.kv.latent.width < S.value_width:
+        rope_columns = tl.expand_dims(tl.arange(0, S.kv.rope.width), 1 - TOKENS)
+        tl.store(rows + S.kv.latent.width + rope_columns, acc[1], wanted)
+
+
+@triton.jit
+def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.constexpr) -> None:
+    TOKENS: tl.constexpr = token_axis(S.arch)
+    place, sequences = find_place(batch.q_blocks, S), tl.arange(0, 256)
+    cursor = find_range(batch, place, sequences, sequences, S)
+    ends = no_ends(place)
+    while cursor.step < cursor.stop:
+        split, cursor = take_split(batch, cursor, place, sequences, S)
+        acc = (_zeros(S.value_width, S),)
+        if S.kv.latent.width < S.value_width:
+            acc += (_zeros(S.kv.rope.width, S),)
+        state = SoftmaxState(tl.full([S.block_m], LOWEST, tl.float32), _zeros(S.block_n, S), acc)
+        state = _attend_span(state, queries, batch.kv, split, first_span(split, S), S.kv, S, False)
+        if S.extra is not None:
+            span = extra_span(split, S)
+            state = _attend_span(state, queries, batch.extra, split, span, S.extra, S, True)
+
+        group, rows = find_group(split, cursor.steps, place, S), tl.arange(0, S.block_m)
+        wanted, row_sum = rows < split.rows, tl.sum(state.sums, TOKENS)
+        if S.split and group.splits > 1:
+            partials = lay_out_partials(results, S)
+            rows += partial_row(group, place.partition - group.first_partition, place, S)
+            _store_values(partials.acc + rows * S.value_width, state.acc, wanted, S)
+            store_stats(partials, rows, wanted, state.row_max, row_sum)
+            ends = note_end(ends, group, place)
+        else:
+            rows += split.first_row
+            sinks = load_sinks(results, rows, S)
+            inverse = finish_rows(results, rows, wanted, state.row_max, row_sum, sinks)
+            values = _scale_all(state.acc, tl.expand_dims(inverse, TOKENS))
+            _store_values(out_pointers(results, rows, S), values, wanted, S)
+
+    if S.split:
+        leave_notes(results, ends, S)
+    few_rows, columns = tl.arange(0, 4)[:, None], tl.arange(0, S.value_width)[None, :]
+    clear_idle_rows(results, batch, place, sequences, sequences, few_rows, columns, S)

@@ -1,0 +1,65 @@
+"""Hopper's one launch. Its programs wait for each other, so they must all be resident at once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...problem.call import Factors, Operands
+from ...problem.describe import Problem, Variant
+from ..common.plan import Plan, compiler_options, specify, stand_in_arguments
+from ..common.split_kv import count_q_blocks, usable_sms
+from ..interface import Tiling
+from ..triton_compat import TRITON_VERSION, Binary, current_stream
+from .eviction import TRITONS_WITH_POLICY, apply_copy_policy
+from .green_context import sms_of_stream
+
+_MOST_PARTITIONS = 256  # that `combine_ends` has blocks for
+_BINARIES: dict[tuple[Any, ...], Binary] = {}
+
+
+def _specialize(
+    kernel: Any, registers: int, variant: Variant, tiling: Tiling, many: bool
+) -> Binary:
+    # Blocks of query rows count on finding each other's tokens in L2.
+    evict_first = not many and TRITON_VERSION in TRITONS_WITH_POLICY
+    spec = specify(variant, tiling, many)._replace(evict_first=evict_first)
+    options = {"maxnreg": registers, "launch_cooperative_grid": spec.split}
+    binary = Binary(kernel, stand_in_arguments(variant, spec), **compiler_options(spec), **options)
+    binary.ptx_pass = apply_copy_policy if evict_first else None
+    return binary
+
+
+class CooperativeLaunch:
+    def __init__(
+        self, kernel: Any, registers: int, problem: Problem, tiling: Tiling, partitions: int
+    ) -> None:
+        """`registers` are what each thread starts with."""
+        most = min(usable_sms(problem) // count_q_blocks(problem, tiling), _MOST_PARTITIONS)
+        self.plan = Plan(problem, tiling, min(partitions, most))
+        key = problem.variant, tiling, self.plan.many_q_blocks
+        if (binary := _BINARIES.get((kernel.fn, key))) is None:
+            binary = _BINARIES[kernel.fn, key] = _specialize(kernel, registers, *key)
+        self.binaries = (binary,)
+        self._recipe = kernel, registers, problem, tiling, partitions
+        self._launcher: Callable[..., Any] | None = None
+        self._on_fewer_sms: dict[int, CooperativeLaunch] = {}
+
+    def _capped(self, sms: int) -> "CooperativeLaunch":
+        if sms not in self._on_fewer_sms:
+            kernel, registers, problem, *config = self._recipe
+            capped = dataclasses.replace(problem, options=problem.options._replace(max_sms=sms))
+            self._on_fewer_sms[sms] = CooperativeLaunch(kernel, registers, capped, *config)  # type: ignore[arg-type]
+        return self._on_fewer_sms[sms]
+
+    def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:
+        device_index, plan = out.get_device(), self.plan
+        stream = current_stream(device_index)
+        if (sms := sms_of_stream(device_index, stream)) is not None and sms < plan.programs:
+            return self._capped(sms)(operands, factors, out, lse)
+        if self._launcher is None:
+            self._launcher = self.binaries[0].launcher((plan.programs, 1, 1))
+        scratch = plan.new_scratch(out)
+        arguments = plan.arguments(operands, factors, out, lse, scratch)
+        self._launcher(*arguments, self.binaries[0].stand_ins[-1], stream=stream)

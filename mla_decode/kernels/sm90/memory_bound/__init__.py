@@ -1,0 +1,76 @@
+"""Hopper's kernel for few query rows, where reading the cache sets the time."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ....core.device import Device
+from ....problem.describe import Problem, Variant
+from ...common.split_kv import SHARED_FEATURES, SplitKvKernel, usable_sms
+from ...interface import Config, Launch, Tiling
+
+# The default for each number of rows comes first.
+_16_BIT_TILINGS = Tiling(64, 16, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 64, 8, 2)
+_SCALED_FP8_TILINGS = Tiling(128, 16, 8, 2), Tiling(64, 16, 8, 2), Tiling(128, 32, 8, 2)
+_4_BIT_TILINGS = Tiling(128, 16, 8, 2), Tiling(128, 16, 8, 4), Tiling(128, 32, 8, 3)
+_TILINGS = {
+    "bf16": _16_BIT_TILINGS,
+    "fp16": _16_BIT_TILINGS,
+    "fp8": (Tiling(64, 16, 8, 2), Tiling(64, 16, 8, 3), Tiling(128, 32, 8, 2)),
+    "mxfp4": _4_BIT_TILINGS,
+    "v3.2": _SCALED_FP8_TILINGS,
+    "v3.2-no-rope": _SCALED_FP8_TILINGS,
+    "v4": _SCALED_FP8_TILINGS,
+    "v4.1-fp8": _SCALED_FP8_TILINGS,
+    "v4.1-fp4": _4_BIT_TILINGS,
+}
+
+
+class MemoryBoundKernel(SplitKvKernel):
+    name = "hopper"
+    backends = "triton", "hopper"
+    accepts = SHARED_FEATURES | {
+        *(f"{name} cache" for name in _TILINGS),
+        "width 576", "width 512", "extra cache", "fp16 q", "batch invariance",
+    }  # fmt: skip
+    most_programs_per_sm = 1
+
+    def refusal(self, problem: Problem) -> str | None:
+        variant, (first, extra) = (
+            problem.variant,
+            (problem.shape.kv_format, problem.shape.extra_format),
+        )
+        if variant.device.arch != "sm_90":
+            return f"it needs an sm_90 GPU, not {variant.device.arch}"
+        if variant.dtypes.q == torch.float16 and first not in ("fp16", "fp8"):
+            return f"fp16 q on a {first} cache takes two products, and it makes one"
+        same = extra == first != "fp8"  # two fp8 caches would have two scales
+        if not (extra is None or same or (first, extra) == ("v4.1-fp8", "v4.1-fp4")):
+            return f"it takes no extra {extra} cache beside a {first} one"
+        return super().refusal(problem)
+
+    def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
+        return _TILINGS.get(kv_format, ()) if device.arch == "sm_90" else ()
+
+    def fits(self, variant: Variant, tiling: Tiling) -> bool:
+        mixed = variant.extra is not None and variant.extra.format is not variant.kv.format
+        return not mixed or tiling.block_n == 128
+
+    def default_partitions(self, problem: Problem, tiling: Tiling) -> int:
+        shape, sms = problem.shape, usable_sms(problem)
+        # Half of an H100's SMs can read a 16-bit cache at full speed. So a short call gains from a
+        # partition for each sequence, which leaves nothing to combine if lengths are equal.
+        short = shape.batch * shape.kv_len <= 2**16 and shape.heads * shape.q_len <= 16
+        if short and shape.kv_format in ("bf16", "fp16") and 0.45 * sms < shape.batch <= sms:
+            return shape.batch
+        return super().default_partitions(problem, tiling)
+
+    def prepare(self, problem: Problem, config: Config) -> Launch:
+        from ..launch import CooperativeLaunch
+        from .kernel import memory_bound_kernel
+
+        assert config.tiling is not None
+        registers = 168  # what 12 warps can each start with
+        return CooperativeLaunch(
+            memory_bound_kernel, registers, problem, config.tiling, config.partitions
+        )

@@ -1,0 +1,148 @@
+"""The two products of a tile, with tokens as their rows: K Q^T, then V^T P."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from ..pipeline import Columns
+from ..planes import load_key_scale, planes_of, unpack, words_of
+
+_VALUE_STEP = gl.constexpr(32)  # tokens that are unpacked at a time
+
+
+@gluon.constexpr_function
+def is_narrow(spec: gl.constexpr) -> bool:
+    return spec.plain.kv.latent.encoding not in ("bf16", "fp16")
+
+
+@gluon.constexpr_function
+def product_layout(height: int, spec: gl.constexpr) -> gl.NVMMADistributedLayout:
+    """For a (height, block_m) product: warps divide the height, and the rows if any are left over.
+
+    16-bit caches feed warpgroup products straight from shared memory. Unpacked operands are in
+    registers, where the older warp-level product is the faster.
+    """
+    down = min(spec.plain.warps, height // 16)
+    across = spec.plain.warps // down
+    if is_narrow(spec):
+        return gl.NVMMADistributedLayout([2, 0], [down, across], [16, 8])
+    return gl.NVMMADistributedLayout([3, 0], [down, across], [16, spec.plain.block_m // across, 16])
+
+
+@gluon.constexpr_function
+def _q_fits_registers(spec: gl.constexpr) -> bool:
+    rows_per_warp = spec.plain.block_m * spec.plain.block_n // (16 * spec.plain.warps)
+    return is_narrow(spec) and rows_per_warp <= 8
+
+
+@gluon.constexpr_function
+def _scales_scores(section: gl.constexpr) -> bool:
+    return section.plain.encoding == "e4m3" and section.plain.block > 0
+
+
+@gluon.constexpr_function
+def _key_step(section: gl.constexpr) -> int:
+    """Words of each token that are unpacked at a time."""
+    return min(32, section.plain.block // 2 if _scales_scores(section) else words_of(section))
+
+
+@gluon.jit
+def _restate(buffer: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    """`buffer.index(0)`, made to look as if it changed with the stage.
+
+    Otherwise LLVM hoists dozens of product descriptors out of the loop and spills them.
+    """
+    return buffer.index(stage >> 8)
+
+
+@gluon.jit
+def _load_q_step(columns: Columns, FIRST: gl.constexpr, C: gl.constexpr, S: gl.constexpr) -> tuple:
+    layout: gl.constexpr = gl.DotOperandLayout(1, product_layout(S.block_n, S), 2)
+    planes = ()
+    for plane in gl.static_range(planes_of(C)):
+        part = columns.q.index(plane).slice(FIRST, _key_step(C), 1)
+        planes += (part.permute([1, 0]).load(layout),)
+    return planes
+
+
+@gluon.jit
+def hold_q(columns: Columns, C: gl.constexpr, S: gl.constexpr) -> tuple:
+    """Q as the right operand of every step of `_add_scores`, if registers have room for it."""
+    held = ()
+    if C is not None and _q_fits_registers(S):
+        for first in gl.static_range(0, C.width // planes_of(C), _key_step(C)):
+            held += (_load_q_step(columns, first, C, S),)
+    return held
+
+
+@gluon.jit
+def _add_scores(
+    columns: Columns, held_q: gl.tuple, stage: gl.tensor, scores: gl.tuple, C: gl.constexpr,
+    S: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """Add K Q^T to `scores`: two halves of a sum, so that products need not wait for each other."""
+    words, scales = columns.words.index(stage), columns.scales.index(stage)
+    layout: gl.constexpr = product_layout(S.block_n, S)
+    step: gl.constexpr = _key_step(C)
+    unscaled = gl.zeros([S.block_n, S.block_m], gl.float32, layout)
+    for first in gl.static_range(0, C.width // planes_of(C), step):
+        keys = unpack(words.slice(first, step, 1), scales, first, 1, layout, C)
+        q = held_q[first // step] if _q_fits_registers(S) else _load_q_step(columns, first, C, S)
+        if _scales_scores(C):
+            unscaled = hopper.mma_v2(keys[1], q[1], hopper.mma_v2(keys[0], q[0], unscaled))
+            if (first + step) * 2 % C.block == 0:
+                scale = load_key_scale(scales, first * 2 // C.block, layout, C)
+                scores = (scores[0], gl.fma(unscaled, scale, scores[1]))
+                unscaled = gl.zeros([S.block_n, S.block_m], gl.float32, layout)
+        else:
+            for plane in gl.static_range(planes_of(C)):
+                scores = (scores[1], hopper.mma_v2(keys[plane], q[plane], scores[0]))
+    return scores
+
+
+@gluon.jit
+def tile_scores(
+    latent: Columns, rope: Columns, held_latent: gl.tuple, held_rope: gl.tuple, stage: gl.tensor,
+    F: gl.constexpr, S: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """K Q^T, as (block_n, block_m)."""
+    scores = gl.zeros([S.block_n, S.block_m], gl.float32, product_layout(S.block_n, S))
+    if is_narrow(S):
+        halves = _add_scores(latent, held_latent, stage, (scores, scores), F.latent, S)
+        if F.rope is not None:
+            halves = _add_scores(rope, held_rope, stage, halves, F.rope, S)
+        scores = halves[0] + halves[1]
+    else:
+        hopper.fence_async_shared()
+        q = _restate(latent.q, stage).permute([1, 0])
+        started = hopper.warpgroup_mma(latent.words.index(stage), q, scores, is_async=True)
+        if F.rope is not None:
+            q = _restate(rope.q, stage).permute([1, 0])
+            started = hopper.warpgroup_mma(rope.words.index(stage), q, started, is_async=True)
+        scores = hopper.warpgroup_mma_wait(0, (started,))
+    return scores
+
+
+@gluon.jit
+def add_values(
+    columns: Columns, stage: gl.tensor, weights: gl.shared_memory_descriptor, acc: gl.tuple,
+    C: gl.constexpr, S: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """Add V^T P to `acc`, planes of (words, block_m). `weights` is (1, block_m, block_n)."""
+    words, scales = columns.words.index(stage).slice(0, words_of(C), 1), columns.scales.index(stage)
+    if is_narrow(S):
+        layout: gl.constexpr = product_layout(words_of(C), S)
+        for first in gl.static_range(0, S.block_n, _VALUE_STEP):
+            part = words.slice(first, _VALUE_STEP).permute([1, 0])
+            owned = scales.slice(first, _VALUE_STEP, 1) if C.block > 0 else scales
+            values = unpack(part, owned, 0, 0, layout, C)
+            right = weights.index(0).slice(first, _VALUE_STEP, 1).permute([1, 0])
+            right = right.load(gl.DotOperandLayout(1, layout, 2))
+            added = ()
+            for plane in gl.static_range(planes_of(C)):
+                added += (hopper.mma_v2(values[plane], right, acc[plane]),)
+            acc = added
+    else:
+        right = _restate(weights, stage).permute([1, 0])
+        acc = (hopper.warpgroup_mma(words.permute([1, 0]), right, acc[0]),)
+    return acc

@@ -1,0 +1,126 @@
+"""The pipeline in shared memory between Hopper's producer and its consumers.
+
+For each split it carries one stage with Q and the split's description, then its tiles. Global
+loads return in order, so any that the consumers waited for would wait behind all the tiles in
+flight. Everything that they need comes through here.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ..common.scheduler import Split
+from .planes import blocks_of, key_type, planes_of, scale_terms, swizzled, words_of
+
+PRODUCER_WARPS = gl.constexpr(4)
+_HEADER_FIELDS = gl.constexpr(16)
+
+
+class Columns(NamedTuple):
+    """Shared memory for one section of the keys."""
+
+    q: gl.shared_memory_descriptor  # (planes, block_m, words)
+    words: gl.shared_memory_descriptor  # (stages, block_n, words)
+    scales: gl.shared_memory_descriptor  # (stages, terms * blocks, block_n)
+
+
+class Pipeline(NamedTuple):
+    latent: Columns
+    rope: Columns  # unused if the keys have no such section
+    extra: Columns  # the second cache's latent section: the same stages, and Q in its own planes
+    header: gl.shared_memory_descriptor  # (stages, fields): a Split, the line's steps, more to come
+    present: gl.shared_memory_descriptor  # (stages, block_n)
+    full: gl.shared_memory_descriptor  # one mbarrier per stage
+    empty: gl.shared_memory_descriptor
+
+
+@gluon.constexpr_function
+def mixes_formats(spec: gl.constexpr) -> bool:
+    extra = spec.plain.extra
+    return extra is not None and extra.latent != spec.plain.kv.latent
+
+
+@gluon.jit
+def _allocate_q(C: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = [planes_of(C), S.block_m, words_of(C)]
+    return gl.allocate_shared_memory(key_type(C), shape, swizzled(words_of(C)))
+
+
+@gluon.jit
+def _allocate_columns(C: gl.constexpr, SCALED: gl.constexpr, S: gl.constexpr) -> Columns:
+    """SCALED is the section with the most scales that will pass through."""
+    words: gl.constexpr = [S.stages, S.block_n, words_of(C)]
+    rows: gl.constexpr = scale_terms(SCALED) * blocks_of(SCALED)
+    scales: gl.constexpr = [S.stages, rows, S.block_n] if rows > 0 else [S.stages, 1, 8]
+    return Columns(
+        _allocate_q(C, S),
+        gl.allocate_shared_memory(key_type(C), words, swizzled(words_of(C))),
+        gl.allocate_shared_memory(gl.bfloat16, scales, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
+    )
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for at in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(at), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def allocate_pipeline(CONSUMERS: gl.constexpr, S: gl.constexpr) -> Pipeline:
+    """CONSUMERS is how many groups of warps must release a stage."""
+    if mixes_formats(S):
+        latent = _allocate_columns(S.kv.latent, S.extra.latent, S)
+        extra = Columns(_allocate_q(S.extra.latent, S), latent.words, latent.scales)
+    else:
+        latent = _allocate_columns(S.kv.latent, S.kv.latent, S)
+        extra = latent
+    rope = latent if S.kv.rope is None else _allocate_columns(S.kv.rope, S.kv.rope, S)
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    header = gl.allocate_shared_memory(gl.int32, [S.stages, _HEADER_FIELDS], plain)
+    present = gl.allocate_shared_memory(gl.int8, [S.stages, S.block_n], plain)
+    full, empty = allocate_barriers(S.stages, 1), allocate_barriers(S.stages, CONSUMERS)
+    return Pipeline(latent, rope, extra, header, present, full, empty)
+
+
+@gluon.jit
+def await_full(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> None:
+    mbarrier.wait(pipeline.full.index(step % S.stages), (step // S.stages) & 1)
+
+
+@gluon.jit
+def release(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
+    tl.debug_barrier()
+    mbarrier.arrive(barriers.index(step % barriers.shape[0]))
+
+
+@gluon.jit
+def _header_fields() -> gl.tensor:
+    layout: gl.constexpr = gl.BlockedLayout([_HEADER_FIELDS], [32], [gl.num_warps()], [0])
+    return gl.arange(0, _HEADER_FIELDS, layout)
+
+
+@gluon.jit
+def read_header(pipeline: Pipeline, stage: gl.tensor) -> tuple:
+    """The split, the line's steps, and whether more splits follow."""
+    fields = _header_fields()
+    header = pipeline.header.index(stage).load(fields.type.layout)
+    values = ()
+    for field in gl.static_range(len(Split._fields) + 2):
+        values += (gl.sum(gl.where(fields == field, header, 0), 0),)
+    return Split(*values[2:]), values[0], values[1]
+
+
+@gluon.jit
+def write_header(
+    pipeline: Pipeline, stage: gl.tensor, split: Split, steps: gl.tensor, more: gl.tensor
+) -> None:
+    fields = _header_fields()
+    header = gl.where(fields == 0, steps, more)
+    for field in gl.static_range(len(split)):
+        header = gl.where(fields == field + 2, split[field], header)
+    pipeline.header.index(stage).store(header)

@@ -1,0 +1,64 @@
+"""Moving Q from the stage in which it arrives to the planes that the products read."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from ..common.softmax import normalizer
+from .pipeline import Columns, Pipeline, mixes_formats
+from .planes import key_type, planes_of, to_key_planes, words_of
+
+
+@gluon.jit
+def _read_q(
+    columns: Columns, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr,
+    Q_TYPE: gl.constexpr, C: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    width: gl.constexpr = words_of(C) * planes_of(C)
+    threads: gl.constexpr = 32 * gl.num_warps() // ROWS  # to a row of Q
+    across: gl.constexpr = threads // planes_of(C)
+    run: gl.constexpr = min(8, width // threads)
+    layout: gl.constexpr = gl.BlockedLayout(
+        [1, run], [32 // across, across], [gl.num_warps(), 1], [1, 0]
+    )
+    parts = columns.words.index(stage).slice(FIRST * planes_of(C), ROWS * planes_of(C)).load(layout)
+    return parts.to(Q_TYPE, bitcast=True).reshape([ROWS, width])
+
+
+@gluon.jit
+def _write_q(q: gl.tensor, columns: Columns, FIRST: gl.constexpr, C: gl.constexpr) -> None:
+    planes = to_key_planes(q.to(key_type(C)), planes_of(C))
+    for plane in gl.static_range(planes_of(C)):
+        columns.q.index(plane).slice(FIRST, q.shape[0]).store(planes[plane])
+
+
+@gluon.jit
+def stage_q(
+    pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr,
+    Q_TYPE: gl.constexpr, PER_ROW: gl.constexpr, S: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Move ROWS rows. Returns, in layout PER_ROW, the factor that each one's scores then lack."""
+    latent = _read_q(pipeline.latent, stage, FIRST, ROWS, Q_TYPE, S.kv.latent)
+    if S.kv.rope is not None:
+        rope = _read_q(pipeline.rope, stage, FIRST, ROWS, Q_TYPE, S.kv.rope)
+    descale = gl.full([ROWS], 1.0, gl.float32, PER_ROW)
+    if Q_TYPE != key_type(S.kv.latent) or S.kv.latent.block > 0:
+        latent = latent.to(gl.float32)
+        largest = gl.max(gl.abs(latent), 1)
+        if S.kv.rope is not None:
+            rope = rope.to(gl.float32)
+            others = gl.convert_layout(gl.max(gl.abs(rope), 1), largest.type.layout)
+            largest = gl.maximum(largest, others)
+        factor, inverse = normalizer(largest, 14)
+        latent *= factor[:, None]
+        if S.kv.rope is not None:
+            rope *= gl.convert_layout(factor, gl.SliceLayout(1, rope.type.layout))[:, None]
+        descale = gl.convert_layout(inverse, PER_ROW)
+    _write_q(latent, pipeline.latent, FIRST, S.kv.latent)
+    if mixes_formats(S):
+        _write_q(latent, pipeline.extra, FIRST, S.extra.latent)
+    if S.kv.rope is not None:
+        _write_q(rope, pipeline.rope, FIRST, S.kv.rope)
+    if planes_of(S.kv.latent) == 1 or S.block_m >= 64:  # warpgroup products read it
+        hopper.fence_async_shared()
+    return descale

@@ -1,0 +1,136 @@
+"""Every use of Triton beyond its language: compiling ahead, raw launches, and its hooks."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = triton.knobs.runtime.interpret
+TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+# Stand-ins for numbers, in which Triton finds nothing to specialize on.
+ANY_INT32, ANY_INT64, ANY_FLOAT = 3, 2**32 + 1, 0.5
+
+
+class _Nested(tl.constexpr):
+    """The compiler looks inside a constexpr for an attribute. Here the interpreter does too."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "value"), name)
+
+
+class Constants(str):
+    """A NamedTuple as one compile-time argument. `plain` gives it back.
+
+    Triton 3.6 would take a tuple apart, and its hooks need JSON. Text survives both.
+    """
+
+    plain: Any
+
+    def __new__(cls, record: Any) -> "Constants":
+        self = super().__new__(cls, repr(record))
+        for name, value in zip(record._fields, record, strict=True):
+            if hasattr(value, "_fields"):
+                setattr(self, name, _Nested(Constants(value)))
+            else:
+                setattr(self, name, None if value is None else tl.constexpr(value))
+        self.plain = record
+        return self
+
+    def __getnewargs__(self) -> tuple[Any]:  # type: ignore[override]
+        return (self.plain,)
+
+
+class Pointer:
+    """Stands in for a tensor while compiling, and promises only what it is told."""
+
+    def __init__(self, dtype: torch.dtype, aligned: bool = False, under_2_gib: bool = False):
+        self.dtype, self._aligned, self._under_2_gib = dtype, aligned, under_2_gib
+
+    def data_ptr(self) -> int:
+        return 0 if self._aligned else 4
+
+    def ptr_range(self) -> int:
+        return 0 if self._under_2_gib else 2**31
+
+
+def _as_typed_for_triton(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def addressing_for(device: torch.device) -> Callable[[torch.Tensor], Any]:
+    """How to pass a tensor. A GPU's launcher would ask the driver about all but an address."""
+    raw = device.type == "cuda" and not INTERPRETED
+    return torch.Tensor.data_ptr if raw else _as_typed_for_triton
+
+
+def current_stream(device_index: int) -> int:
+    return triton.runtime.driver.active.get_current_stream(device_index)
+
+
+class Binary:
+    """A kernel as compiled for stand-ins, so that no argument causes another compilation."""
+
+    def __init__(self, kernel: Any, stand_ins: tuple[Any, ...], **options: Any) -> None:
+        self.kernel, self.stand_ins, self.options = kernel, stand_ins, options
+        self.ptx_pass: Callable[[str], str] | None = None
+        self.compiled: Any = None
+
+    def submit(self) -> Any:
+        return self.kernel.warmup(*self.stand_ins, grid=(1,), **self.options)
+
+    def compile(self) -> Any:
+        if self.ptx_pass is not None:
+            with _passing_ptx_through(self.ptx_pass):
+                return self.submit()
+        return self.submit()
+
+    def launcher(self, grid: tuple[int, int, int]) -> Callable[..., Any]:
+        if INTERPRETED:
+            return self.kernel[grid]
+        if self.compiled is None:
+            self.compiled = self.compile()
+        return self.compiled[grid]
+
+
+_hook_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _passing_ptx_through(ptx_pass: Callable[[str], str]) -> Iterator[None]:
+    """Puts a pass between Triton and ptxas, behind any hook that the user has set."""
+
+    def hook(*arguments: Any) -> Any:
+        theirs = None if previous is None else previous(*arguments)
+        if not arguments:  # Triton after 3.6 asks for a cache key and a hash
+            return theirs or ("", "")
+        stages = arguments[1]
+        make_ptx = stages["ptx"]
+        stages["ptx"] = lambda module, metadata: ptx_pass(make_ptx(module, metadata))
+        return theirs
+
+    with _hook_lock:
+        previous = triton.knobs.runtime.add_stages_inspection_hook
+        triton.knobs.runtime.add_stages_inspection_hook = hook
+        try:
+            yield
+        finally:
+            triton.knobs.runtime.add_stages_inspection_hook = previous
+
+
+def compile_together(binaries: Iterable[Binary]) -> None:
+    """Compile on several threads, and load onto the current device."""
+    waiting = [binary for binary in binaries if binary.compiled is None and not INTERPRETED]
+    with contextlib.ExitStack() as stack:
+        for ptx_pass in {binary.ptx_pass for binary in waiting if binary.ptx_pass}:
+            stack.enter_context(_passing_ptx_through(ptx_pass))  # it leaves other kernels alone
+        stack.enter_context(triton.AsyncCompileMode(stack.enter_context(ThreadPoolExecutor())))
+        futures = [binary.submit() for binary in waiting]
+    for binary, future in zip(waiting, futures, strict=True):
+        binary.compiled = future.result() if hasattr(future, "result") else future
+        binary.launcher((1, 1, 1))

@@ -1,0 +1,1 @@
+"""A call, split into its tensors and a checked description that holds none of their data."""

@@ -1,0 +1,1 @@
+"""From a problem to the kernel and settings that run it."""

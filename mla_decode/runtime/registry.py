@@ -1,0 +1,16 @@
+"""Every kernel, the preferred first."""
+
+from ..kernels.aiter import AiterKernel
+from ..kernels.interface import Kernel
+from ..kernels.portable import PortableKernel
+from ..kernels.pytorch import TorchKernel
+from ..kernels.sm90.memory_bound import MemoryBoundKernel
+
+KERNELS: tuple[Kernel, ...] = (
+    AiterKernel(dynamic=False),
+    AiterKernel(dynamic=True),
+    MemoryBoundKernel(),
+    PortableKernel(),
+    TorchKernel(),
+)
+BACKENDS = tuple(sorted({backend for kernel in KERNELS for backend in kernel.backends}))

@@ -1,0 +1,87 @@
+"""What test_offline.py runs in its child processes."""
+
+import math
+import re
+
+import torch
+import triton
+from cases import scatter_operands
+
+from benchmarks.offline import (
+    compile_for,
+    compile_problem,
+    example_cache,
+    example_problem,
+    on_target,
+)
+from mla_decode.api.writing import check_write
+from mla_decode.formats.catalog import cache_parts, format_named
+from mla_decode.kernels.cache_write.kernel import write_binary
+
+
+def hooks_called(arch):
+    """The hooks that ran while a kernel with a pass over its PTX compiled."""
+    called, runtime = set(), triton.knobs.runtime
+
+    def inspect_stages(*arguments):
+        called.add("stages")
+        return "key", "hash"
+
+    with runtime.scope(), triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        runtime.add_stages_inspection_hook = inspect_stages
+        runtime.jit_post_compile_hook = lambda **_: called.add("compiled")
+        compile_problem(example_problem(arch, "bf16", heads=3))
+        assert runtime.add_stages_inspection_hook is inspect_stages
+    return called
+
+
+def _alignment(tensor):
+    strides = [
+        tensor.itemsize * s
+        for s, n in zip(tensor.stride()[:-1], tensor.shape, strict=False)
+        if n > 1
+    ]
+    return math.gcd(16, tensor.data_ptr(), *strides)
+
+
+def overreaching_loads(arch, seed):
+    """Accesses to q, the cache or out that are wider than the operand's alignment.
+
+    The PTX gives each access its line of source, which tells whose it is.
+    """
+    _, case = scatter_operands(seed)
+    problem = on_target(arch, case.q, case.cache, case.addressing, **case.options, backend="triton")
+    ptx = compile_problem(problem)[0].asm["ptx"]
+    q_parts = case.q if isinstance(case.q, tuple) else [case.q]
+    allowed = {
+        "products.py": min(map(_alignment, q_parts)),
+        "loaders.py": max(
+            _alignment(t) for t in vars(case.cache).values() if torch.is_tensor(t) and t.dim() > 1
+        ),
+        "output.py": max(_alignment(case.options["out"]), 4),
+    }
+    allowed["producer.py"] = min(allowed["products.py"], _alignment(case.cache.data))
+    files = dict(re.findall(r'\.file\s+(\d+) ".*/(\w+\.py)"', ptx))
+    seen, overreaching, source = 0, [], None
+    for line in ptx.splitlines():
+        if place := re.match(r"\s*\.loc\s+(\d+)", line):
+            source = files.get(place[1])
+        access = re.search(r"(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bufs](\d+) ", line)
+        if source in allowed and (access or re.search(r"cp\.async\.c[ag]", line)):
+            size = (
+                int(access[1] or 1) * int(access[2]) // 8 if access else 16 if ".cg" in line else 4
+            )
+            seen += 1
+            overreaching += [line] * (size > allowed[source])
+    assert seen > 0
+    return overreaching
+
+
+def write_kernel_sizes(arch):
+    sizes = []
+    for name in "bf16", "fp8", "mxfp4", "v3.2", "v4", "v4.1-fp4":
+        tokens, slots = torch.zeros(1, format_named(name).key_width), torch.zeros(1).long()
+        variant, _ = check_write(cache_parts("cache", example_cache(name)), tokens, None, slots)
+        sizes.append(len(compile_for(arch, write_binary(variant)).kernel))
+    return sizes

@@ -1,0 +1,162 @@
+"""Which kernel and settings each kind of call gets on each device. No GPU is needed."""
+
+import dataclasses
+
+import pytest
+import torch
+from cases import ints, make_case
+
+import mla_decode
+from benchmarks.offline import example_problem
+from mla_decode.api import compiling
+from mla_decode.kernels import interface
+from mla_decode.kernels.common.arguments import Batch, Queries, Results
+from mla_decode.runtime import dispatch
+from mla_decode.runtime.registry import KERNELS
+
+
+def _sized(problem, batch, kv_len, q_len=1):
+    shape = problem.shape._replace(batch=batch, kv_len=kv_len, q_len=q_len)
+    return dataclasses.replace(problem, shape=shape, total_q=batch * q_len)
+
+
+@pytest.mark.parametrize(
+    ("arch", "kv_format", "heads", "batch", "kv_len", "kernel", "tiling", "partitions"),
+    [
+        ("sm_90", "fp8", 16, 4, 1024, "hopper", (64, 16, 8, 2), 64),
+        ("sm_90", "fp8", 16, 64, 1024, "hopper", (64, 16, 8, 2), 128),
+        ("sm_90", "fp8", 16, 256, 8192, "hopper", (64, 16, 8, 2), 128),
+        ("sm_90", "bf16", 16, 1, 300, "hopper", (64, 16, 4, 2), 5),
+        ("sm_90", "bf16", 16, 64, 1024, "hopper", (64, 16, 4, 2), 64),
+        ("sm_90", "bf16", 16, 256, 8192, "hopper", (64, 16, 4, 2), 128),
+        ("sm_90", "mxfp4", 16, 4, 1024, "hopper", (128, 16, 8, 2), 32),
+        ("sm_90", "mxfp4", 16, 64, 1024, "hopper", (128, 16, 8, 2), 128),
+        ("sm_90", "fp8", 32, 64, 4096, "hopper", (128, 32, 8, 2), 128),
+        ("sm_90", "fp8", 128, 64, 4096, "hopper", (128, 32, 8, 2), 32),
+        ("sm_90", "bf16", 128, 64, 4096, "hopper", (64, 64, 8, 2), 64),
+        ("gfx950", "bf16", 16, 64, 8192, "portable", (64, 16, 4, 2), 256),
+        ("gfx942", "fp8_fnuz", 16, 64, 8192, "portable", (32, 16, 4, 2), 576),
+        ("sm_80", "bf16", 16, 64, 8192, "portable", (32, 16, 4, 2), 216),
+    ],
+)
+def test_default_settings(arch, kv_format, heads, batch, kv_len, kernel, tiling, partitions):
+    problem = _sized(example_problem(arch, kv_format, heads=heads), batch, kv_len)
+    assert dispatch.choose(problem, None).config == (kernel, interface.Tiling(*tiling), partitions)
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "keywords", "refusal"),
+    [
+        *(
+            (name, {}, None)
+            for name in ("fp16", "v3.2", "v3.2-no-rope", "v4", "v4.1-fp8", "v4.1-fp4")
+        ),
+        ("bf16", {"width": 512, "batch_invariant": True}, None),
+        ("fp8", {"q_dtype": torch.float16, "out": torch.zeros(2, 16, 512)}, None),
+        ("v4", {"extra": "v4"}, None),
+        ("v4.1-fp8", {"extra": "v4.1-fp4"}, None),
+        ("fp8", {"extra": "fp8"}, "no extra fp8 cache"),
+        ("fp8_fnuz", {}, "no fp8_fnuz cache"),
+        ("bf16", {"width": 320}, "no width 320"),
+        ("bf16", {"q_dtype": torch.float16}, "takes two products"),
+        ("bf16", {"out": torch.zeros(2, 16, 513)[..., 1:]}, "no unaligned out"),
+    ],
+)
+def test_what_hopper_takes_and_what_it_hands_over(kv_format, keywords, refusal):
+    def kernel(**backend):
+        problem = example_problem("sm_90", kv_format, "topk", **keywords, **backend)
+        return dispatch.choose(problem, None).kernel.name
+
+    assert kernel() == ("portable" if refusal else "hopper")
+    assert kernel(backend="portable") == "portable"
+    if refusal:
+        with pytest.raises(ValueError, match=f"backend 'hopper' cannot run this call: .*{refusal}"):
+            kernel(backend="hopper")
+
+
+def test_a_feature_that_no_kernel_lists_is_refused_by_all(monkeypatch):
+    monkeypatch.setattr(interface, "features_of", lambda variant: ("novelty",))
+    for kernel in KERNELS:
+        arch = "sm_90" if "hopper" in kernel.backends else "gfx950"
+        assert kernel.refusal(example_problem(arch, "fp8")) == "it takes no novelty"
+
+
+def test_a_gpu_that_no_tiling_fits_takes_pytorch_with_one_warning():
+    dispatch._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="no tiling fits sm_75") as caught:
+        for _ in range(2):
+            assert dispatch.choose(example_problem("sm_75", "bf16"), None).kernel.name == "torch"
+    assert len(caught) == 1
+
+
+def _launch(problem):
+    kernel, config = dispatch.choose(problem, None)
+    return kernel.prepare(problem, config)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_the_launch_passes_what_the_kernel_takes(backend):
+    binary = _launch(example_problem("sm_90", "fp8", backend=backend)).binaries[0]
+    annotations = binary.kernel.fn.__annotations__
+    assert [type(a) for a in binary.stand_ins[:3]] == [Queries, Batch, Results]
+    assert list(annotations.values())[:3] == [Queries, Batch, Results]
+    assert list(annotations)[3:] == ["S", "return"] and len(binary.stand_ins) == 4
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("max_sms", [1, 7, 100])
+def test_a_cap_on_the_sms_caps_the_programs(backend, max_sms):
+    problem = example_problem("sm_90", "fp8", heads=128, backend=backend, max_sms=max_sms)
+    assert max_sms // 2 <= _launch(_sized(problem, 64, 8192)).plan.programs <= max_sms
+
+
+@pytest.mark.parametrize("kv_format", ["bf16", "fp8", "v3.2"])
+@pytest.mark.parametrize("heads", [8, 16, 128])
+def test_warmup_covers_every_mixed_batch_with_three_kernels(kv_format, heads):
+    example = example_problem("sm_90", kv_format, "paged", heads, qo_indptr=torch.zeros(3).int())
+    warmed = {_launch(problem).binaries for problem in compiling._problems_like(example, 512, None)}
+    met = {
+        _launch(_sized(example, batch, kv_len, q_len)).binaries
+        for batch in (1, 33, 1024)
+        for kv_len in (1, 3000, 2**20)
+        for q_len in (*range(1, 18), 512)
+    }
+    assert met == warmed and len(met) <= 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_nothing_compiles_after_warmup(backend, monkeypatch):
+    import triton
+
+    case = make_case([500] * 33, "fp8", "paged", q_lens=[1] * 32 + [200], heads=12, page_size=32)
+    tokens, slots = case.q[:, 0], ints([-1] * len(case.q))
+    options = {**case.options, "backend": backend}
+    mla_decode.warmup(
+        case.q, case.cache, case.addressing, max_q_len=200, tokens=tokens, slots=slots, **options
+    )
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    for first, chunk in (0, 1), (1, 17), (16, 40), (31, 2), (32, 200):
+        q = case.q[first : 32 + chunk]
+        options["qo_indptr"] = ints([0, *range(33 - first), len(q)])[1:]
+        pages = mla_decode.BlockTable(
+            case.addressing.table[first:, 1:], case.addressing.lengths[first:] - 40
+        )
+        mla_decode.write_cache(
+            case.cache, tokens[first : first + chunk], slots[first : first + chunk]
+        )
+        assert mla_decode.decode(q, case.cache, pages, **options).isfinite().all()
+    assert compiled == []
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"max_q_len": 0}, "max_q_len must be at least 1"), ({"slots": ints([0])}, "given together")],
+)
+def test_warmup_refuses(keywords, message):
+    case = make_case([5])
+    with pytest.raises(ValueError, match=message):
+        mla_decode.warmup(case.q, case.cache, case.addressing, **keywords)
