@@ -24,7 +24,8 @@ def token_axis(arch: str) -> int:
 
 @triton.constexpr_function
 def count_planes(section: tl.constexpr, spec: tl.constexpr) -> int:
-    arch, (width, _, encoding, _, block, *_) = spec.plain.arch, section.plain
+    arch, width = spec.plain.arch, section.plain.width
+    encoding, block = section.plain.encoding, section.plain.block
     if arch.startswith("gfx") or not spec.plain.cache_aligned:
         planes = 1
     elif encoding == "e2m1":
