@@ -1,0 +1,1 @@
+"""The SGLang plugin. Only its backend's name is public."""

@@ -1,0 +1,196 @@
+"""The attention test kit that SGLang ships, on our backend. The kit mocks the model runner."""
+
+import argparse
+import dataclasses
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+
+import pytest
+import sglang
+import torch
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.server_args import ServerArgs
+from sglang.test.kits.attention_unittest.attention_methods import mla_attention as kit
+from sglang.test.kits.attention_unittest.runner_modes import (
+    cuda_graph_decode_runner,
+    speculative_target_verify_runner,
+)
+
+import mla_decode
+
+NAME = "mla_decode"
+SHAPE = dict(kv_lora_rank=512, qk_rope_head_dim=64, device="cpu")
+DECODE = kit.MLAAttentionCase("decode", NAME, ForwardMode.DECODE, 16, 16, (14, 15, 40))
+VERIFY = kit.MLAAttentionCase("verify", NAME, ForwardMode.TARGET_VERIFY, 4, 16, (14, 33), (3, 3))
+
+
+class NeverSkip:
+    """The kit skips a case whose backend fails to load."""
+
+    def __getattr__(self, name):
+        return getattr(unittest.TestCase(), name)
+
+    def skipTest(self, reason):
+        pytest.fail(reason)
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """The names and keywords of our calls, on one rank with the plugins loaded."""
+
+    def spy(name):
+        function = getattr(mla_decode, name)
+
+        def record(*arguments, **options):
+            made.append((name, options))
+            return function(*arguments, **options)
+
+        monkeypatch.setattr(mla_decode, name, record)
+
+    made = []
+    spy("warmup"), spy("decode")
+    load_plugins()
+    with get_parallel().override(attn_dcp_size=1, attn_dcp_rank=0):
+        yield made
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Set server arguments, over those that the kit's runner sets."""
+
+    def set_arguments(**changes):
+        kind = type(get_context())
+        override = kind.override_server_args
+        monkeypatch.setattr(
+            kind, "override_server_args", lambda self, **given: override(self, **given | changes)
+        )
+
+    return set_arguments
+
+
+def decodes(calls):
+    return [options for name, options in calls if name == "decode"]
+
+
+def relative_error(result, expected):
+    return float((result - expected).float().norm() / expected.float().norm())
+
+
+@pytest.mark.parametrize("case", kit.make_mla_cases(NAME), ids=lambda case: case.name)
+def test_the_kits_cases(case, calls):
+    kit.run_mla_attention_case(NeverSkip(), case, **SHAPE)
+    assert len(decodes(calls)) == case.forward_mode.is_decode()  # prefill stays SGLang's
+
+
+def test_the_kits_graph_replay(calls):
+    cuda_graph_decode_runner.run_mla_cuda_graph_decode_case(NeverSkip(), DECODE, **SHAPE)
+    assert decodes(calls)
+
+
+@pytest.mark.parametrize("topk", [1, 2], ids=["chain", "tree"])
+@pytest.mark.parametrize("run", ["eagle_verify_case", "eagle_verify_cuda_graph_case"])
+def test_the_kits_verification(run, topk, calls, configure):
+    configure(speculative_eagle_topk=topk)
+    run = getattr(speculative_target_verify_runner, f"run_mla_{run}")
+    run(NeverSkip(), VERIFY, topk=topk, **SHAPE)
+
+    assert bool(decodes(calls)) == (topk == 1)  # a tree stays on SGLang's kernel
+    assert calls[0][0] == "warmup" and calls[0][1]["max_q_len"] == (3 if topk == 1 else 1)
+    assert len({options["qo_indptr"].dtype for _, options in calls}) == 1  # as warmed up
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [({}, 2e-3), (dict(dtype=torch.bfloat16), 1e-2), (dict(fp8_kv_cache=True), 5e-2)],
+    ids=["fp16", "bf16", "fp8"],
+)
+def test_cache_types(options, limit, page_size):
+    case = dataclasses.replace(DECODE, page_size=page_size)
+    fixture = kit.build_mla_attention_fixture(NeverSkip(), case, **SHAPE, **options)
+    with torch.no_grad():
+        expected = kit.expected_mla_fixture_output(fixture)
+    assert relative_error(kit.run_mla_fixture_eager(fixture), expected) < limit
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["fp16", "fp8"])
+def test_the_new_token_is_written_and_a_checkpoints_scale_applied(fp8):
+    """The kit writes the cache itself, and sets no scale. Models leave both to the backend."""
+    fixture = kit.build_mla_attention_fixture(NeverSkip(), DECODE, **SHAPE, fp8_kv_cache=fp8)
+    batch, backend, layer = fixture.forward_batch, fixture.backend, fixture.actual_module.attn_mqa
+    layer.k_scale, layer.k_scale_float = torch.tensor(0.25), 0.25
+    q, k = torch.randn(3, 16, 576).half(), torch.randn(3, 1, 576).half()
+    with forward_context(ForwardContext(attn_backend=backend)):
+        backend.init_forward_metadata(batch)
+        out = layer(q, k, k[..., :512], batch).view(3, 16, 512)
+
+    pool = fixture.runner.token_to_kv_pool.get_key_buffer(0)[:, 0].double() * 0.25
+    assert relative_error(pool[batch.out_cache_loc], k[:, 0]) < 0.04
+    for request, length in enumerate(DECODE.seq_lens):
+        keys = pool[fixture.runner.req_to_token_pool.req_to_token[request, :length]]
+        expected = (q[request].double() @ keys.T * layer.scaling).softmax(1) @ keys[:, :512]
+        assert relative_error(out[request], expected) < 5e-3
+
+
+def test_deterministic_inference_is_batch_invariant(calls, configure):
+    configure(enable_deterministic_inference=True)
+    kit.run_mla_attention_case(NeverSkip(), DECODE, **SHAPE)
+    assert [options["batch_invariant"] for _, options in calls] == [True, True]
+
+
+def make_sparse(runner):
+    vars(runner.model_config.hf_config).update(
+        architectures=["DeepseekV32ForCausalLM"], index_topk=2048
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda runner: setattr(runner.model_config, "attention_arch", AttentionArch.MHA),
+            "latent",
+        ),
+        (lambda runner: setattr(runner.model_config, "kv_lora_rank", 448), r"has 448\+64"),
+        (lambda runner: setattr(runner, "kv_cache_dtype", torch.float8_e5m2), "float8_e5m2"),
+        (make_sparse, "sparse attention"),
+    ],
+)
+def test_what_is_unsupported_is_refused_at_start_up(change, message):
+    runner = kit.build_mla_attention_fixture(NeverSkip(), DECODE, **SHAPE).runner
+    change(runner)
+    with pytest.raises(ValueError, match=message):
+        ATTENTION_BACKENDS[NAME](runner)
+
+
+def test_another_release_is_refused_only_when_selected(monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "0.5.24")
+    with pytest.raises(RuntimeError, match=r"for SGLang 0\.5\.23, and this is SGLang 0\.5\.24"):
+        ATTENTION_BACKENDS[NAME](None)
+
+
+@pytest.mark.parametrize("flag", ["--attention-backend", "--decode-attention-backend"])
+def test_the_command_line_takes_our_name(flag):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    arguments = parser.parse_args(["--model-path", "model", flag, NAME])
+    assert getattr(arguments, flag[2:].replace("-", "_")) == NAME
+
+
+def test_loading_the_plugin_first_registers_it_and_loads_no_backend():
+    script = """
+import conftest, sys
+from sglang.srt.plugins import load_plugins
+load_plugins()
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+assert "mla_decode" in ATTENTION_BACKENDS
+assert "mla_decode.integrations.sglang.backend" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
