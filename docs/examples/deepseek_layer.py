@@ -3,6 +3,8 @@
 python docs/examples/deepseek_layer.py
 """
 
+from collections.abc import Callable
+
 import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
@@ -12,6 +14,8 @@ from mla_decode import (
     DenseCache,
     Fp8Cache,
     Mxfp4Cache,
+    PackedCache,
+    TopK,
     decode,
     quantize_fp8,
     quantize_mxfp4,
@@ -44,11 +48,13 @@ def expand(layer: deepseek.DeepseekV3Attention, attended: torch.Tensor) -> torch
 
 def generate(
     layer: deepseek.DeepseekV3Attention,
-    cache: DenseCache | Fp8Cache | Mxfp4Cache,
+    cache: DenseCache | Fp8Cache | Mxfp4Cache | PackedCache,
     hidden: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
+    select: Callable[[torch.Tensor], TopK] | None = None,
 ) -> torch.Tensor:
+    """A step attends to all tokens so far, or to what `select` picks from their slots."""
     table = torch.randperm(BATCH * PAGES_EACH).view(BATCH, PAGES_EACH)
     slots = (table[:, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten(1)
     outputs, written = [], 0
@@ -57,7 +63,8 @@ def generate(
         q, tokens = project(layer, hidden[:, new], cos[:, new], sin[:, new])
         write_cache(cache, tokens.flatten(0, 1), slots[:, new].flatten().contiguous())
         pages = BlockTable(table, torch.full((BATCH,), length))
-        attended = decode(q[:, -1].bfloat16(), cache, pages, sm_scale=layer.scaling)
+        seen = pages if select is None else select(slots[:, :length])
+        attended = decode(q[:, -1].bfloat16(), cache, seen, sm_scale=layer.scaling)
         outputs.append(expand(layer, attended.float()))
         written = length
     return torch.stack(outputs, 1)
