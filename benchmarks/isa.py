@@ -8,6 +8,7 @@ import collections
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -66,6 +67,22 @@ def figures_of(compiled: Any) -> Figures:
     return Figures(
         registers, spills, compiled.metadata.shared, loop, text, compiled.asm.get("ptx", "")
     )
+
+
+def ptxas_warnings(ptx: str) -> list[str]:
+    """Triton hides them. C75xx means that warpgroup products no longer overlap."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.ptx")).write_text(ptx)
+        command = [
+            triton.knobs.nvidia.ptxas.path,
+            "-v",
+            "--gpu-name=sm_90a",
+            path,
+            "-o",
+            path.with_suffix(".o"),
+        ]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return re.findall(r"\(C75\d\d\).*", printed)
 
 
 def measure(

@@ -83,6 +83,10 @@ class Kernel:
         """Whether it may run this without being named by `backend=` or a table."""
         return problem.variant.device.is_gpu
 
+    def suits(self, problem: Problem) -> bool:
+        """If not, it leaves this to the next kernel of its backend, unless a table names it."""
+        return True
+
     def is_exact(self, config: Config) -> bool:
         return config.tiling is None or config.tiling.arithmetic != "native-fp8"
 

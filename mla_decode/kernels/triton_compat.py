@@ -1,6 +1,7 @@
 """Every use of Triton beyond its language: compiling ahead, raw launches, and its hooks."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -102,8 +103,11 @@ _hook_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _passing_ptx_through(ptx_pass: Callable[[str], str]) -> Iterator[None]:
-    """Puts a pass between Triton and ptxas, behind any hook that the user has set."""
+def _passing_ptx_through(*passes: Callable[[str], str]) -> Iterator[None]:
+    """Puts passes between Triton and ptxas, behind any hook that the user has set.
+
+    Each must leave alone the kernels that are not its own.
+    """
 
     def hook(*arguments: Any) -> Any:
         theirs = None if previous is None else previous(*arguments)
@@ -111,7 +115,9 @@ def _passing_ptx_through(ptx_pass: Callable[[str], str]) -> Iterator[None]:
             return theirs or ("", "")
         stages = arguments[1]
         make_ptx = stages["ptx"]
-        stages["ptx"] = lambda module, metadata: ptx_pass(make_ptx(module, metadata))
+        stages["ptx"] = lambda *source: functools.reduce(
+            lambda ptx, run: run(ptx), passes, make_ptx(*source)
+        )
         return theirs
 
     with _hook_lock:
@@ -127,8 +133,8 @@ def compile_together(binaries: Iterable[Binary]) -> None:
     """Compile on several threads, and load onto the current device."""
     waiting = [binary for binary in binaries if binary.compiled is None and not INTERPRETED]
     with contextlib.ExitStack() as stack:
-        for ptx_pass in {binary.ptx_pass for binary in waiting if binary.ptx_pass}:
-            stack.enter_context(_passing_ptx_through(ptx_pass))  # it leaves other kernels alone
+        if passes := {binary.ptx_pass for binary in waiting if binary.ptx_pass}:
+            stack.enter_context(_passing_ptx_through(*passes))
         stack.enter_context(triton.AsyncCompileMode(stack.enter_context(ThreadPoolExecutor())))
         futures = [binary.submit() for binary in waiting]
     for binary, future in zip(waiting, futures, strict=True):

@@ -37,7 +37,7 @@ _FALSE = (
     "batch.qo_indptr is None", "qo_indptr is None", "place == 'row'", "place == 'page'",
     "self.scale_place == 'page'", "C.scale_encoding == 'fp32'", "C.scale_encoding == 'e4m3'",
     "S.kv.latent.width < S.value_width", "F.latent.width < S.value_width",
-    "columns.shape[1] != COUNT",
+    "columns.shape[1] != COUNT", "S.bf16_partials",
 )  # fmt: skip
 _TRUE = "S.split", "spec.split", "S.causal", "C.scale_encoding == 'e8m0'", "F.rope is not None"
 _ADDRESSING = "S.addressing", "addressing", "options.addressing", "self._addressing"

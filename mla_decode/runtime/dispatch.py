@@ -33,7 +33,7 @@ def choose(problem: Problem, table: Tuning | None) -> Choice:
                     return Choice(kernel, config)
     refusal = None
     for kernel in kernels:
-        if backend or kernel.is_default(problem):
+        if (backend or kernel.is_default(problem)) and kernel.suits(problem):
             if (cause := kernel.refusal(problem)) is None:
                 if refusal and not backend and kernel.name == "torch":
                     _warn_once(f"mla_decode runs this call in PyTorch, which is slow: {refusal}")

@@ -4,11 +4,13 @@ from ..kernels.aiter import AiterKernel
 from ..kernels.interface import Kernel
 from ..kernels.portable import PortableKernel
 from ..kernels.pytorch import TorchKernel
+from ..kernels.sm90.compute_bound import ComputeBoundKernel
 from ..kernels.sm90.memory_bound import MemoryBoundKernel
 
 KERNELS: tuple[Kernel, ...] = (
     AiterKernel(dynamic=False),
     AiterKernel(dynamic=True),
+    ComputeBoundKernel(),
     MemoryBoundKernel(),
     PortableKernel(),
     TorchKernel(),

@@ -90,6 +90,7 @@ class Spec(NamedTuple):
     arithmetic: str
     non_temporal: bool
     arch: str
+    bf16_partials: bool = False
     evict_first: bool = False  # whether Hopper's pass over the PTX will run
 
 

@@ -26,7 +26,10 @@ def lay_out_partials(results: Results, S: tl.constexpr) -> Partials:
     rows = tl.num_programs(0) * (2 * S.block_m)
     stats = results.scratch + rows * S.value_width
     notes = (stats + rows * 2).to(tl.pointer_type(tl.int32), bitcast=True)
-    return Partials(results.scratch, stats, notes)
+    acc = results.scratch
+    if S.bf16_partials:
+        acc = acc.to(tl.pointer_type(tl.bfloat16), bitcast=True)
+    return Partials(acc, stats, notes)
 
 
 @triton.jit
@@ -98,7 +101,7 @@ def combine_block(
         acc += splits * (pitch * S.value_width) + within
         if WAIT is not None:
             WAIT(phase)
-        acc = tl.load(acc, present, 0.0)
+        acc = tl.load(acc, present, 0.0).to(tl.float32)
         maxes, sums = _load_stats(partials, first + rows + splits * pitch, present)
         new_max = tl.maximum(row_max, tl.max(maxes, 0)[None, :, :])
         rescale, weights = tl.exp2(row_max - new_max), tl.exp2(maxes - new_max)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from ...problem.call import Factors, Operands
 from ...problem.describe import Problem, Variant
 from ..common.plan import Plan, compiler_options, specify, stand_in_arguments
 from ..common.split_kv import count_q_blocks, usable_sms
-from ..interface import Tiling
+from ..interface import Config, Tiling
 from ..triton_compat import TRITON_VERSION, Binary, current_stream
 from .eviction import TRITONS_WITH_POLICY, apply_copy_policy
 from .green_context import sms_of_stream
@@ -19,38 +19,42 @@ _MOST_PARTITIONS = 256  # that `combine_ends` has blocks for
 _BINARIES: dict[tuple[Any, ...], Binary] = {}
 
 
-def _specialize(
-    kernel: Any, registers: int, variant: Variant, tiling: Tiling, many: bool
-) -> Binary:
+class Program(NamedTuple):
+    kernel: Any
+    registers: int  # that each thread starts with
+    bf16_partials: bool = False
+    ptx_pass: Callable[[str], str] | None = None
+
+
+def _specialize(program: Program, variant: Variant, tiling: Tiling, many: bool) -> Binary:
     # Blocks of query rows count on finding each other's tokens in L2.
     evict_first = not many and TRITON_VERSION in TRITONS_WITH_POLICY
-    spec = specify(variant, tiling, many)._replace(evict_first=evict_first)
-    options = {"maxnreg": registers, "launch_cooperative_grid": spec.split}
-    binary = Binary(kernel, stand_in_arguments(variant, spec), **compiler_options(spec), **options)
-    binary.ptx_pass = apply_copy_policy if evict_first else None
+    spec = specify(variant, tiling, many)
+    spec = spec._replace(evict_first=evict_first, bf16_partials=program.bf16_partials)
+    options = {"maxnreg": program.registers, "launch_cooperative_grid": spec.split}
+    stand_ins = stand_in_arguments(variant, spec)
+    binary = Binary(program.kernel, stand_ins, **compiler_options(spec), **options)
+    binary.ptx_pass = apply_copy_policy if evict_first else program.ptx_pass
     return binary
 
 
 class CooperativeLaunch:
-    def __init__(
-        self, kernel: Any, registers: int, problem: Problem, tiling: Tiling, partitions: int
-    ) -> None:
-        """`registers` are what each thread starts with."""
-        most = min(usable_sms(problem) // count_q_blocks(problem, tiling), _MOST_PARTITIONS)
-        self.plan = Plan(problem, tiling, min(partitions, most))
-        key = problem.variant, tiling, self.plan.many_q_blocks
-        if (binary := _BINARIES.get((kernel.fn, key))) is None:
-            binary = _BINARIES[kernel.fn, key] = _specialize(kernel, registers, *key)
-        self.binaries = (binary,)
-        self._recipe = kernel, registers, problem, tiling, partitions
+    def __init__(self, program: Program, problem: Problem, config: Config) -> None:
+        assert config.tiling is not None
+        most = min(usable_sms(problem) // count_q_blocks(problem, config.tiling), _MOST_PARTITIONS)
+        self.plan = Plan(problem, config.tiling, min(config.partitions, most))
+        key = problem.variant, config.tiling, self.plan.many_q_blocks
+        if (binary := _BINARIES.get((config.kernel, key))) is None:
+            binary = _BINARIES[config.kernel, key] = _specialize(program, *key)
+        self.binaries, self._recipe = (binary,), (program, problem, config)
         self._launcher: Callable[..., Any] | None = None
         self._on_fewer_sms: dict[int, CooperativeLaunch] = {}
 
     def _capped(self, sms: int) -> "CooperativeLaunch":
         if sms not in self._on_fewer_sms:
-            kernel, registers, problem, *config = self._recipe
+            program, problem, config = self._recipe
             capped = dataclasses.replace(problem, options=problem.options._replace(max_sms=sms))
-            self._on_fewer_sms[sms] = CooperativeLaunch(kernel, registers, capped, *config)  # type: ignore[arg-type]
+            self._on_fewer_sms[sms] = CooperativeLaunch(program, capped, config)
         return self._on_fewer_sms[sms]
 
     def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:

@@ -1,6 +1,6 @@
 """The pipeline in shared memory between Hopper's producer and its consumers.
 
-For each split it carries one stage with Q and the split's description, then its tiles. Global
+For each split it carries Q and the split's description, then its tiles. Global
 loads return in order, so any that the consumers waited for would wait behind all the tiles in
 flight. Everything that they need comes through here.
 """
@@ -43,10 +43,37 @@ def mixes_formats(spec: gl.constexpr) -> bool:
     return extra is not None and extra.latent != spec.plain.kv.latent
 
 
+@gluon.constexpr_function
+def q_columns_in_registers(section: gl.constexpr, spec: gl.constexpr) -> int:
+    """With 64 rows of a 16-bit cache, short tiles mean that the first columns of Q have no buffer."""
+    short = spec.plain.block_n < spec.plain.block_m
+    return 384 if short and section.plain.width == 512 else 0
+
+
+@gluon.constexpr_function
+def q_rows_per_stage(spec: gl.constexpr) -> int:
+    """A row of Q is as long as `planes` rows of the cache."""
+    planes = {"e4m3": 2, "e2m1": 4}.get(spec.plain.kv.latent.encoding, 1)
+    return min(spec.plain.block_m, spec.plain.block_n // planes)
+
+
+@gluon.jit
+def restate(
+    buffer: gl.shared_memory_descriptor, stage: gl.tensor, AT: gl.constexpr = 0
+) -> gl.shared_memory_descriptor:
+    """`buffer.index(AT)`, made to look as if it changed with the stage.
+
+    Otherwise LLVM hoists dozens of product descriptors out of the loop and spills them.
+    """
+    return buffer.index((stage >> 8) + AT)
+
+
 @gluon.jit
 def _allocate_q(C: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [planes_of(C), S.block_m, words_of(C)]
-    return gl.allocate_shared_memory(key_type(C), shape, swizzled(words_of(C)))
+    words: gl.constexpr = words_of(C) - q_columns_in_registers(C, S)
+    return gl.allocate_shared_memory(
+        key_type(C, S), [planes_of(C), S.block_m, words], swizzled(words)
+    )
 
 
 @gluon.jit
@@ -57,7 +84,7 @@ def _allocate_columns(C: gl.constexpr, SCALED: gl.constexpr, S: gl.constexpr) ->
     scales: gl.constexpr = [S.stages, rows, S.block_n] if rows > 0 else [S.stages, 1, 8]
     return Columns(
         _allocate_q(C, S),
-        gl.allocate_shared_memory(key_type(C), words, swizzled(words_of(C))),
+        gl.allocate_shared_memory(key_type(C, S), words, swizzled(words_of(C))),
         gl.allocate_shared_memory(gl.bfloat16, scales, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
     )
 

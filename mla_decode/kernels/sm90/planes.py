@@ -5,8 +5,8 @@ Hopper transposes only 16-bit elements on the way out of shared memory, so every
 unpacked in registers, right before each product, and Q and the output are kept in planes to match.
 
 Codes under block scales become bf16 by moving their bits, which leaves them far too small. Their
-scales are stored too large, so that every scaled value comes out `SHORTFALL` times too small. Only
-as keys do scaled e4m3 codes become fp16: there the scale multiplies the block's score instead.
+scales are stored too large, so that every scaled value comes out `SHORTFALL` times too small. As
+keys, scaled e4m3 codes may become fp16 instead: then the scale multiplies the block's score.
 """
 
 from triton.experimental import gluon
@@ -98,13 +98,30 @@ def scale_bias(section: gl.constexpr) -> int:
 
 
 @gluon.constexpr_function
-def key_type(section: gl.constexpr) -> gl.dtype:
-    return gl.float16 if section.plain.encoding in ("e4m3", "fp16") else gl.bfloat16
+def scales_scores(section: gl.constexpr, spec: gl.constexpr) -> bool:
+    """With 64 rows that costs more than scaling the keys, but an fp32 scale needs it."""
+    wanted = spec.plain.block_m < 64 or section.plain.scale_encoding == "fp32"
+    return section.plain.encoding == "e4m3" and section.plain.block > 0 and wanted
 
 
 @gluon.constexpr_function
 def value_type(section: gl.constexpr) -> gl.dtype:
-    return gl.bfloat16 if section.plain.block else key_type(section)
+    return gl.bfloat16 if section.plain.block or section.plain.encoding == "bf16" else gl.float16
+
+
+@gluon.constexpr_function
+def key_type(section: gl.constexpr, spec: gl.constexpr) -> gl.dtype:
+    return gl.float16 if scales_scores(section, spec) else value_type(section)
+
+
+@gluon.constexpr_function
+def keys_fall_short(section: gl.constexpr, spec: gl.constexpr) -> bool:
+    return section.plain.block > 0 and not scales_scores(section, spec)
+
+
+@gluon.constexpr_function
+def is_narrow(spec: gl.constexpr) -> bool:
+    return spec.plain.kv.latent.encoding not in ("bf16", "fp16")
 
 
 @gluon.constexpr_function
@@ -117,7 +134,7 @@ def to_key_planes(values: gl.tensor, PLANES: gl.constexpr) -> tuple:
     """(rows, words * planes) into a tuple of (rows, words), in the order that keys unpack to."""
     rows: gl.constexpr = values.shape[0]
     words: gl.constexpr = values.shape[1] // PLANES
-    if PLANES == 2:
+    if PLANES == 2 and values.dtype == gl.float16:
         pairs = values.reshape([rows, words // 2, 2, 2]).permute([0, 1, 3, 2])
         planes = gl.split(pairs.reshape([rows, words, 2]))
     else:
@@ -129,8 +146,9 @@ def to_key_planes(values: gl.tensor, PLANES: gl.constexpr) -> tuple:
 def to_planes(values: gl.tensor, PLANES: gl.constexpr) -> tuple:
     if PLANES == 1:
         planes = (values,)
+    elif PLANES == 2:
+        planes = gl.split(values.reshape([values.shape[0], values.shape[1] // 2, 2]))
     else:
-        gl.static_assert(PLANES == 4)
         even, odd = gl.split(values.reshape([values.shape[0], values.shape[1] // 4, 2, 2]))
         first, third = gl.split(even)
         second, fourth = gl.split(odd)
@@ -171,7 +189,7 @@ def _spread_scales(
 @gluon.jit
 def unpack(
     words: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, FIRST: gl.constexpr,
-    WORD_AXIS: gl.constexpr, PRODUCT: gl.constexpr, C: gl.constexpr,
+    WORD_AXIS: gl.constexpr, PRODUCT: gl.constexpr, C: gl.constexpr, S: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """From shared memory into a tuple of planes, each the left operand of a product.
 
@@ -182,7 +200,7 @@ def unpack(
     halves: gl.constexpr = (gl.float16, gl.float16)
     if planes_of(C) == 1:
         planes = (packed,)
-    elif C.encoding == "e4m3" and (WORD_AXIS == 1 or C.block == 0):
+    elif C.encoding == "e4m3" and (C.block == 0 or (WORD_AXIS == 1 and scales_scores(C, S))):
         asm: gl.constexpr = _UNPACK_FP8_KEYS if WORD_AXIS == 1 else _UNPACK_FP8_VALUES
         planes = gl.inline_asm_elementwise(asm, "=r,=r,r", [packed], halves, True, 2)
     else:

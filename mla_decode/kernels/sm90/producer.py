@@ -16,7 +16,7 @@ from ..common.scheduler import (
 )
 from ..common.slots import code_pointers, find_slots, load_entries, query_pointers, scale_pointers
 from .eviction import set_copy_policy
-from .pipeline import PRODUCER_WARPS, Columns, Pipeline, release, write_header
+from .pipeline import PRODUCER_WARPS, Columns, Pipeline, q_rows_per_stage, release, write_header
 from .planes import blocks_of, planes_of, store_scales, words_of
 from .ptx import prefetch_sectors, prefetch_span
 
@@ -43,13 +43,13 @@ def sequence_vectors() -> tuple:
 
 
 @gluon.jit
-def prefetch_extents(batch: Batch) -> None:
+def prefetch_extents(batch: Batch, S: gl.constexpr) -> None:
     """Spare the schedule's later steps their trips to memory. It loads a small batch in one."""
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     sequences = 8 * gl.arange(0, 32 * gl.num_warps(), layout)
     wanted = (sequences < batch.size) & (batch.size > _NEAR_SEQUENCES)
-    if batch.kv.extents is not None:
-        prefetch_sectors(batch.kv.extents + sequences // batch.kv.entry_tokens, wanted)
+    if S.addressing != "topk":
+        prefetch_sectors(batch.kv.extents + sequences, wanted)
     if batch.qo_indptr is not None:
         prefetch_sectors(batch.qo_indptr + sequences, wanted)
 
@@ -93,12 +93,13 @@ def _await_empty(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> gl.ten
 
 @gluon.jit
 def _copy_q(
-    queries: Queries, split: Split, columns: Columns, stage: gl.tensor, PART: gl.constexpr,
+    queries: Queries, split: Split, columns: Columns, stage: gl.tensor, first_row: gl.tensor,
+    PART: gl.constexpr,
     C: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A row of Q is as long as `planes` rows of the cache, and takes that many in the stage."""
-    parts = gl.arange(0, S.block_m * planes_of(C), gl.SliceLayout(1, _BY_ROWS))
-    rows, first = parts // planes_of(C), parts % planes_of(C) * words_of(C)
+    """Each row of Q takes `planes` rows of the stage."""
+    parts = gl.arange(0, q_rows_per_stage(S) * planes_of(C), gl.SliceLayout(1, _BY_ROWS))
+    rows, first = first_row + parts // planes_of(C), parts % planes_of(C) * words_of(C)
     present = rows < split.rows
     if words_of(C) * planes_of(C) != C.width:
         words = gl.arange(0, words_of(C), gl.SliceLayout(0, _BY_ROWS))
@@ -179,15 +180,17 @@ def produce(queries: Queries, batch: Batch, pipeline: Pipeline, S: gl.constexpr)
             second = extra_span(split, S)
             second_entries = _load_both_entries(batch.extra, second, second.start, S)
 
-        stage = _await_empty(pipeline, step, S)
-        _copy_q(queries, split, pipeline.latent, stage, 0, S.kv.latent, S)
-        if S.kv.rope is not None:
-            _copy_q(queries, split, pipeline.rope, stage, 1, S.kv.rope, S)
-        async_copy.mbarrier_arrive(pipeline.full.index(stage))
-        write_header(pipeline, stage, split, cursor.steps, more)
-        release(pipeline.full, step)
+        for first_row in range(0, S.block_m, q_rows_per_stage(S)):
+            stage = _await_empty(pipeline, step, S)
+            _copy_q(queries, split, pipeline.latent, stage, first_row, 0, S.kv.latent, S)
+            if S.kv.rope is not None:
+                _copy_q(queries, split, pipeline.rope, stage, first_row, 1, S.kv.rope, S)
+            async_copy.mbarrier_arrive(pipeline.full.index(stage))
+            write_header(pipeline, stage, split, cursor.steps, more)
+            release(pipeline.full, step)
+            step += 1
 
-        step = _copy_tiles(pipeline, step + 1, batch.kv, span, entries, S.kv, S)
+        step = _copy_tiles(pipeline, step, batch.kv, span, entries, S.kv, S)
         if S.extra is not None:
             step = _copy_tiles(pipeline, step, batch.extra, second, second_entries, S.extra, S)
     async_copy.commit_group()

@@ -34,7 +34,7 @@ _ARRIVE = gl.constexpr(
     + _BARRIER_WORD
     + """
     .reg .pred leader, publish, plain; .reg .b32 thread;
-    mov.u32 thread, %tid.x;  setp.eq.u32 leader, thread, 0;
+    mov.u32 thread, %tid.x;  and.b32 thread, thread, $3;  setp.eq.u32 leader, thread, 0;
     setp.ne.and.u32 publish|plain, $2, 0, leader;
     @publish red.release.gpu.global.add.u32 [workspace + 4], $1;
     @plain red.relaxed.gpu.global.add.u32 [workspace + 4], $1;
@@ -47,7 +47,7 @@ _WAIT = gl.constexpr(
     + _BARRIER_WORD
     + """
     .reg .pred done; .reg .b32 now;
-    mov.u32 now, %tid.x;  setp.ne.u32 done, now, 32;
+    mov.u32 now, %tid.x;  and.b32 now, now, $2;  setp.ne.u32 done, now, 32;
     @done bra PASSED;
 WAIT:
     ld.acquire.gpu.global.u32 now, [workspace + 4];
@@ -79,17 +79,23 @@ def grid_barrier_phase() -> gl.tensor:
 
 
 @gluon.jit
-def grid_arrive(publish: gl.tensor) -> None:
-    """Every program arrives once. If `publish`, those that wait will see its earlier stores."""
-    amount = gl.where(gl.program_id(0) == 0, 0x7FFFFFFF - (gl.num_programs(0) - 2), 1)
+def grid_arrive(publish: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    """GROUPS groups of warps in every program arrive once each.
+
+    If `publish`, those that wait will see this one's earlier stores.
+    """
+    first = (gl.program_id(0) == 0) & (GROUP == 0)
+    amount = gl.where(first, 0x7FFFFFFF - (gl.num_programs(0) * GROUPS - 2), 1)
     tl.debug_barrier()
-    gl.inline_asm_elementwise(_ARRIVE, "=r,r,r", [amount, publish.to(gl.int32)], gl.int32, False, 1)
+    inputs = [amount, publish.to(gl.int32), gl.to_tensor(32 * gl.num_warps() - 1)]
+    gl.inline_asm_elementwise(_ARRIVE, "=r,r,r,r", inputs, gl.int32, False, 1)
 
 
 @gluon.jit
 def grid_wait(phase: gl.tensor) -> None:
-    """Wait until all programs have arrived. It may be called any number of times."""
-    gl.inline_asm_elementwise(_WAIT, "=r,r", [phase], gl.int32, False, 1)
+    """Wait until all have arrived. It may be called any number of times."""
+    inputs = [phase, gl.to_tensor(32 * gl.num_warps() - 1)]
+    gl.inline_asm_elementwise(_WAIT, "=r,r,r", inputs, gl.int32, False, 1)
     tl.debug_barrier()
 
 

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ..common.softmax import normalizer
 from .pipeline import Columns, Pipeline, mixes_formats
-from .planes import key_type, planes_of, to_key_planes, words_of
+from .planes import SHORTFALL, key_type, keys_fall_short, planes_of, to_key_planes, words_of
 
 
 @gluon.jit
@@ -26,23 +26,26 @@ def _read_q(
 
 
 @gluon.jit
-def _write_q(q: gl.tensor, columns: Columns, FIRST: gl.constexpr, C: gl.constexpr) -> None:
-    planes = to_key_planes(q.to(key_type(C)), planes_of(C))
+def _write_q(
+    q: gl.tensor, columns: Columns, FIRST: gl.constexpr, C: gl.constexpr, S: gl.constexpr
+) -> None:
+    planes = to_key_planes(q.to(key_type(C, S)), planes_of(C))
     for plane in gl.static_range(planes_of(C)):
         columns.q.index(plane).slice(FIRST, q.shape[0]).store(planes[plane])
 
 
 @gluon.jit
 def stage_q(
-    pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr,
-    Q_TYPE: gl.constexpr, PER_ROW: gl.constexpr, S: gl.constexpr,
+    pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr, TO: gl.constexpr,
+    ROWS: gl.constexpr, Q_TYPE: gl.constexpr, PER_ROW: gl.constexpr, S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Move ROWS rows. Returns, in layout PER_ROW, the factor that each one's scores then lack."""
+    """Move the stage's rows from FIRST on to rows from TO on. Returns what their scores then lack."""
     latent = _read_q(pipeline.latent, stage, FIRST, ROWS, Q_TYPE, S.kv.latent)
     if S.kv.rope is not None:
         rope = _read_q(pipeline.rope, stage, FIRST, ROWS, Q_TYPE, S.kv.rope)
-    descale = gl.full([ROWS], 1.0, gl.float32, PER_ROW)
-    if Q_TYPE != key_type(S.kv.latent) or S.kv.latent.block > 0:
+    per_row: gl.constexpr = gl.SliceLayout(1, latent.type.layout) if PER_ROW is None else PER_ROW
+    descale = gl.full([ROWS], 1.0, gl.float32, per_row)
+    if Q_TYPE != key_type(S.kv.latent, S) or S.kv.latent.block > 0:
         latent = latent.to(gl.float32)
         largest = gl.max(gl.abs(latent), 1)
         if S.kv.rope is not None:
@@ -53,12 +56,14 @@ def stage_q(
         latent *= factor[:, None]
         if S.kv.rope is not None:
             rope *= gl.convert_layout(factor, gl.SliceLayout(1, rope.type.layout))[:, None]
-        descale = gl.convert_layout(inverse, PER_ROW)
-    _write_q(latent, pipeline.latent, FIRST, S.kv.latent)
+            if keys_fall_short(S.kv.latent, S) and not keys_fall_short(S.kv.rope, S):
+                rope *= 1 / SHORTFALL
+        descale = gl.convert_layout(inverse, per_row)
+    _write_q(latent, pipeline.latent, TO, S.kv.latent, S)
     if mixes_formats(S):
-        _write_q(latent, pipeline.extra, FIRST, S.extra.latent)
+        _write_q(latent, pipeline.extra, TO, S.extra.latent, S)
     if S.kv.rope is not None:
-        _write_q(rope, pipeline.rope, FIRST, S.kv.rope)
-    if planes_of(S.kv.latent) == 1 or S.block_m >= 64:  # warpgroup products read it
+        _write_q(rope, pipeline.rope, TO, S.kv.rope, S)
+    if planes_of(S.kv.latent) == 1:  # warpgroup products read it
         hopper.fence_async_shared()
     return descale

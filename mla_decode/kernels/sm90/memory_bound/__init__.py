@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from ....core.device import Device
 from ....problem.describe import Problem, Variant
-from ...common.split_kv import SHARED_FEATURES, SplitKvKernel, usable_sms
+from ...common.split_kv import usable_sms
 from ...interface import Config, Launch, Tiling
+from .. import HopperKernel, refuse_mixed_caches
 
 # The default for each number of rows comes first.
 _16_BIT_TILINGS = Tiling(64, 16, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 64, 8, 2)
@@ -26,28 +25,14 @@ _TILINGS = {
 }
 
 
-class MemoryBoundKernel(SplitKvKernel):
+class MemoryBoundKernel(HopperKernel):
     name = "hopper"
-    backends = "triton", "hopper"
-    accepts = SHARED_FEATURES | {
-        *(f"{name} cache" for name in _TILINGS),
-        "width 576", "width 512", "extra cache", "fp16 q", "batch invariance",
-    }  # fmt: skip
-    most_programs_per_sm = 1
+    accepts = HopperKernel.accepts | {"batch invariance"}
 
     def refusal(self, problem: Problem) -> str | None:
-        variant, (first, extra) = (
-            problem.variant,
-            (problem.shape.kv_format, problem.shape.extra_format),
-        )
-        if variant.device.arch != "sm_90":
-            return f"it needs an sm_90 GPU, not {variant.device.arch}"
-        if variant.dtypes.q == torch.float16 and first not in ("fp16", "fp8"):
-            return f"fp16 q on a {first} cache takes two products, and it makes one"
-        same = extra == first != "fp8"  # two fp8 caches would have two scales
-        if not (extra is None or same or (first, extra) == ("v4.1-fp8", "v4.1-fp4")):
-            return f"it takes no extra {extra} cache beside a {first} one"
-        return super().refusal(problem)
+        first, extra = problem.shape.kv_format, problem.shape.extra_format
+        mixable = (first, extra) == ("v4.1-fp8", "v4.1-fp4")
+        return super().refusal(problem) or (None if mixable else refuse_mixed_caches(problem))
 
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
         return _TILINGS.get(kv_format, ()) if device.arch == "sm_90" else ()
@@ -66,11 +51,7 @@ class MemoryBoundKernel(SplitKvKernel):
         return super().default_partitions(problem, tiling)
 
     def prepare(self, problem: Problem, config: Config) -> Launch:
-        from ..launch import CooperativeLaunch
+        from ..launch import CooperativeLaunch, Program
         from .kernel import memory_bound_kernel
 
-        assert config.tiling is not None
-        registers = 168  # what 12 warps can each start with
-        return CooperativeLaunch(
-            memory_bound_kernel, registers, problem, config.tiling, config.partitions
-        )
+        return CooperativeLaunch(Program(memory_bound_kernel, registers=168), problem, config)

@@ -26,7 +26,7 @@ from ..pipeline import (
     read_header,
     release,
 )
-from ..planes import SHORTFALL, from_planes, planes_of, to_planes, words_of
+from ..planes import SHORTFALL, from_planes, keys_fall_short, planes_of, to_planes, words_of
 from ..producer import prefetch_extents, prefetch_guess, produce, sequence_vectors
 from ..ptx import grid_barrier_phase, warp_uniform
 from ..stage_q import stage_q
@@ -88,7 +88,7 @@ def _attend_tiles(
     rows = gl.arange(0, S.block_m, row_max.type.layout)
     held_latent, held_rope = hold_q(latent, F.latent, S), hold_q(pipeline.rope, F.rope, S)
     seen_by_all = gl.minimum(stop, count_visible(split, 0, S)) if S.causal else stop
-    if F.latent.encoding == "e2m1":
+    if keys_fall_short(F.latent, S):
         scale *= SHORTFALL
     aside, aside_max = _zero_acc(F, S), row_max
 
@@ -163,7 +163,7 @@ def _consume(
         await_full(pipeline, step, S)
         split, steps, more = read_header(pipeline, step % S.stages)
         Q_TYPE: gl.constexpr = queries.latent.dtype.element_ty
-        scale = stage_q(pipeline, step % S.stages, 0, S.block_m, Q_TYPE, per_row, S)
+        scale = stage_q(pipeline, step % S.stages, 0, 0, S.block_m, Q_TYPE, per_row, S)
         scale = scale * score_scale * cache_scale
         release(pipeline.empty, step)
         group = find_group(split, steps, place, S)
@@ -203,12 +203,12 @@ def _consume(
             _store_acc(results, None, split.first_row, split.rows, acc, unit, pipeline, S)
 
     if S.split:
-        combine_ends(results, ends, place, phase, S)
+        combine_ends(results, ends, place, phase, 0, 1, S)
 
 
 @gluon.jit
 def memory_bound_kernel(queries: Queries, batch: Batch, results: Results, S: gl.constexpr) -> None:
-    prefetch_extents(batch)
+    prefetch_extents(batch, S)
     pipeline = allocate_pipeline(1, S)
     gl.warp_specialize(
         [

@@ -4,15 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ..pipeline import Columns
-from ..planes import load_key_scale, planes_of, unpack, words_of
+from ..pipeline import Columns, restate
+from ..planes import is_narrow, load_key_scale, planes_of, scales_scores, unpack, words_of
 
 _VALUE_STEP = gl.constexpr(32)  # tokens that are unpacked at a time
-
-
-@gluon.constexpr_function
-def is_narrow(spec: gl.constexpr) -> bool:
-    return spec.plain.kv.latent.encoding not in ("bf16", "fp16")
 
 
 @gluon.constexpr_function
@@ -36,23 +31,9 @@ def _q_fits_registers(spec: gl.constexpr) -> bool:
 
 
 @gluon.constexpr_function
-def _scales_scores(section: gl.constexpr) -> bool:
-    return section.plain.encoding == "e4m3" and section.plain.block > 0
-
-
-@gluon.constexpr_function
-def _key_step(section: gl.constexpr) -> int:
+def _key_step(section: gl.constexpr, spec: gl.constexpr) -> int:
     """Words of each token that are unpacked at a time."""
-    return min(32, section.plain.block // 2 if _scales_scores(section) else words_of(section))
-
-
-@gluon.jit
-def _restate(buffer: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
-    """`buffer.index(0)`, made to look as if it changed with the stage.
-
-    Otherwise LLVM hoists dozens of product descriptors out of the loop and spills them.
-    """
-    return buffer.index(stage >> 8)
+    return min(32, section.plain.block // 2 if scales_scores(section, spec) else words_of(section))
 
 
 @gluon.jit
@@ -60,7 +41,7 @@ def _load_q_step(columns: Columns, FIRST: gl.constexpr, C: gl.constexpr, S: gl.c
     layout: gl.constexpr = gl.DotOperandLayout(1, product_layout(S.block_n, S), 2)
     planes = ()
     for plane in gl.static_range(planes_of(C)):
-        part = columns.q.index(plane).slice(FIRST, _key_step(C), 1)
+        part = columns.q.index(plane).slice(FIRST, _key_step(C, S), 1)
         planes += (part.permute([1, 0]).load(layout),)
     return planes
 
@@ -70,7 +51,7 @@ def hold_q(columns: Columns, C: gl.constexpr, S: gl.constexpr) -> tuple:
     """Q as the right operand of every step of `_add_scores`, if registers have room for it."""
     held = ()
     if C is not None and _q_fits_registers(S):
-        for first in gl.static_range(0, C.width // planes_of(C), _key_step(C)):
+        for first in gl.static_range(0, C.width // planes_of(C), _key_step(C, S)):
             held += (_load_q_step(columns, first, C, S),)
     return held
 
@@ -83,12 +64,12 @@ def _add_scores(
     """Add K Q^T to `scores`: two halves of a sum, so that products need not wait for each other."""
     words, scales = columns.words.index(stage), columns.scales.index(stage)
     layout: gl.constexpr = product_layout(S.block_n, S)
-    step: gl.constexpr = _key_step(C)
+    step: gl.constexpr = _key_step(C, S)
     unscaled = gl.zeros([S.block_n, S.block_m], gl.float32, layout)
     for first in gl.static_range(0, C.width // planes_of(C), step):
-        keys = unpack(words.slice(first, step, 1), scales, first, 1, layout, C)
+        keys = unpack(words.slice(first, step, 1), scales, first, 1, layout, C, S)
         q = held_q[first // step] if _q_fits_registers(S) else _load_q_step(columns, first, C, S)
-        if _scales_scores(C):
+        if scales_scores(C, S):
             unscaled = hopper.mma_v2(keys[1], q[1], hopper.mma_v2(keys[0], q[0], unscaled))
             if (first + step) * 2 % C.block == 0:
                 scale = load_key_scale(scales, first * 2 // C.block, layout, C)
@@ -114,10 +95,10 @@ def tile_scores(
         scores = halves[0] + halves[1]
     else:
         hopper.fence_async_shared()
-        q = _restate(latent.q, stage).permute([1, 0])
+        q = restate(latent.q, stage).permute([1, 0])
         started = hopper.warpgroup_mma(latent.words.index(stage), q, scores, is_async=True)
         if F.rope is not None:
-            q = _restate(rope.q, stage).permute([1, 0])
+            q = restate(rope.q, stage).permute([1, 0])
             started = hopper.warpgroup_mma(rope.words.index(stage), q, started, is_async=True)
         scores = hopper.warpgroup_mma_wait(0, (started,))
     return scores
@@ -135,7 +116,7 @@ def add_values(
         for first in gl.static_range(0, S.block_n, _VALUE_STEP):
             part = words.slice(first, _VALUE_STEP).permute([1, 0])
             owned = scales.slice(first, _VALUE_STEP, 1) if C.block > 0 else scales
-            values = unpack(part, owned, 0, 0, layout, C)
+            values = unpack(part, owned, 0, 0, layout, C, S)
             right = weights.index(0).slice(first, _VALUE_STEP, 1).permute([1, 0])
             right = right.load(gl.DotOperandLayout(1, layout, 2))
             added = ()
@@ -143,6 +124,6 @@ def add_values(
                 added += (hopper.mma_v2(values[plane], right, acc[plane]),)
             acc = added
     else:
-        right = _restate(weights, stage).permute([1, 0])
+        right = restate(weights, stage).permute([1, 0])
         acc = (hopper.warpgroup_mma(words.permute([1, 0]), right, acc[0]),)
     return acc

@@ -12,8 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ..planes import swizzled, value_type
-from .products import is_narrow, product_layout
+from ..planes import is_narrow, swizzled, value_type
+from .products import product_layout
 
 P_SCALE = gl.constexpr(2.0**7)  # keeps small weights alive in fp16
 _LARGEST_WEIGHT = gl.constexpr((127 + 8) << 23)  # the bits of 2^8, which fp16 holds once scaled

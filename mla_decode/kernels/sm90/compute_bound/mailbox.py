@@ -1,0 +1,64 @@
+"""How the scorer hands its results to the two accumulating warpgroups.
+
+There is a message for each tile, with its weights, and one at a split's end, with the factors that
+finish its rows. Two slots take turns. A slot is free once the stage of two steps ago is empty.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ..pipeline import Pipeline, allocate_barriers
+from ..planes import is_narrow, swizzled, value_type
+
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+P_SCALE_LOG2 = gl.constexpr(7)  # weights come 2^7 too large, which keeps small ones alive in fp16
+
+
+class Mailbox(NamedTuple):
+    weights: gl.shared_memory_descriptor  # (2, ...): shaped like the scores
+    factors: gl.shared_memory_descriptor  # (2, block_m), on the accumulator
+    rescales: gl.shared_memory_descriptor  # (2, 1): whether a tile's message has factors
+    ready: gl.shared_memory_descriptor  # an mbarrier for each slot
+
+
+@gluon.constexpr_function
+def tokens_axis(spec: gl.constexpr) -> int:
+    """Of the scores. What must be unpacked has to be a product's left operand, in registers."""
+    return 0 if is_narrow(spec) else 1
+
+
+@gluon.constexpr_function
+def warpgroup_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def allocate_mailbox(S: gl.constexpr) -> Mailbox:
+    gl.static_assert(S.block_m == 64 and S.block_n == (64 if is_narrow(S) else 32))
+    return Mailbox(
+        gl.allocate_shared_memory(value_type(S.kv.latent), [2, 64, S.block_n], swizzled(S.block_n)),
+        gl.allocate_shared_memory(gl.float32, [2, S.block_m], FLAT),
+        gl.allocate_shared_memory(gl.int32, [2, 1], FLAT),
+        allocate_barriers(2, 1),
+    )
+
+
+@gluon.jit
+def await_slot(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> None:
+    """Every split starts with two stages of Q or more, so this holds across splits too."""
+    mbarrier.wait(pipeline.empty.index((step - 2) % S.stages), ((step - 2) // S.stages) & 1)
+
+
+@gluon.jit
+def post(mailbox: Mailbox, message: gl.tensor, wanted: gl.tensor) -> None:
+    """All of the scorer's warps must have passed a barrier since they wrote it."""
+    mbarrier.arrive(mailbox.ready.index(message & 1), pred=wanted)
+
+
+@gluon.jit
+def await_message(mailbox: Mailbox, message: gl.tensor) -> None:
+    mbarrier.wait(mailbox.ready.index(message & 1), (message >> 1) & 1)
