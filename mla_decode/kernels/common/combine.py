@@ -87,7 +87,8 @@ def combine_block(
     It is called last thing before the loads, so that the wait hides all the work that leads there.
     """
     partials, pitch = lay_out_partials(results, S), place.q_blocks * S.block_m
-    rows, columns = starts // S.value_width, starts % S.value_width
+    rows = starts // S.value_width
+    columns = starts - rows * S.value_width  # a remainder would lose its alignment
     wanted = rows < group.rows
     out = out_pointers(results, group.first_row + rows, S) + columns
     sinks = load_sinks(results, group.first_row + rows, S)

@@ -33,16 +33,14 @@ def leave_notes(results: Results, ends: tl.tuple, S: tl.constexpr) -> None:
 def _combine_part(
     results: Results, group: SplitGroup, place: Place, SPLITS: tl.constexpr, S: tl.constexpr
 ) -> None:
-    block: tl.constexpr = _COMBINE_BLOCK // SPLITS  # outputs
-    width: tl.constexpr = min(block, 128)
+    """A block lies within one row, which spares Triton all changes of layout."""
+    width: tl.constexpr = min(_COMBINE_BLOCK // SPLITS, S.value_width)
     splits, within = tl.arange(0, SPLITS)[:, None, None], tl.arange(0, width)[None, None, :]
     part = place.partition - group.first_partition + group.splits * tl.program_id(2)
-    for at in range(
-        part, tl.cdiv(group.rows * S.value_width, block), group.splits * tl.num_programs(2)
-    ):
-        starts = at * block + tl.arange(0, block // width)[None, :, None] * width
-        rounds = tl.cdiv(group.splits, SPLITS) if SPLITS == 128 else 1
-        combine_block(results, group, place, rounds, splits, starts, within, S, None, 0)
+    rounds = tl.cdiv(group.splits, SPLITS) if SPLITS == 64 else 1
+    for at in range(part, group.rows * (S.value_width // width), group.splits * tl.num_programs(2)):
+        start = tl.full([1, 1, 1], at * width, tl.int32)
+        combine_block(results, group, place, rounds, splits, start, within, S, None, 0)
 
 
 @triton.jit
@@ -52,14 +50,12 @@ def combine_kernel(results: Results, q_blocks: tl.tensor, S: tl.constexpr) -> No
     for end in range(tl.program_id(1), 2, tl.num_programs(1)):
         note = lay_out_partials(results, S).notes + tl.program_id(0) * 8 + end * 4
         group = SplitGroup(tl.load(note), tl.load(note + 1), tl.load(note + 2), tl.load(note + 3))
-        if group.splits > 32:
-            _combine_part(results, group, place, 128, S)
-        elif group.splits > 8:
-            _combine_part(results, group, place, 32, S)
-        elif group.splits > 2:
-            _combine_part(results, group, place, 8, S)
+        if group.splits > 16:
+            _combine_part(results, group, place, 64, S)
+        elif group.splits > 4:
+            _combine_part(results, group, place, 16, S)
         elif group.splits > 0:
-            _combine_part(results, group, place, 2, S)
+            _combine_part(results, group, place, 4, S)
 
 
 @functools.cache

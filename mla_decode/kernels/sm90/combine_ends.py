@@ -50,7 +50,9 @@ def combine_ends(
     for _end in range(count):
         # A float's exponent, so that one jump replaces a chain of tests in cold code.
         bit_length = ((group.splits - 1).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 126
+        if TEAMS > 1:  # each team has its own copy of the code, so they make do with fewer sizes
+            bit_length = gl.where(bit_length > 5, 8, gl.where(bit_length == 4, 5, bit_length))
         for level in gl.static_range(1, 9):  # blocks that suit 2, 4, ... 256 splits
-            if bit_length == level:
+            if (TEAMS == 1 or level < 4 or level == 5 or level == 8) and bit_length == level:
                 _combine_part(results, group, place, phase, 1 << level, TEAM, TEAMS, S)
         group = opened

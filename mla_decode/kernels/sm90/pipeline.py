@@ -126,28 +126,32 @@ def release(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def _header_fields() -> gl.tensor:
+def _field_numbers() -> gl.tensor:
     layout: gl.constexpr = gl.BlockedLayout([_HEADER_FIELDS], [32], [gl.num_warps()], [0])
     return gl.arange(0, _HEADER_FIELDS, layout)
 
 
 @gluon.jit
-def read_header(pipeline: Pipeline, stage: gl.tensor) -> tuple:
-    """The split, the line's steps, and whether more splits follow."""
-    fields = _header_fields()
-    header = pipeline.header.index(stage).load(fields.type.layout)
-    values = ()
-    for field in gl.static_range(len(Split._fields) + 2):
-        values += (gl.sum(gl.where(fields == field, header, 0), 0),)
-    return Split(*values[2:]), values[0], values[1]
+def write_fields(buffer: gl.shared_memory_descriptor, values: gl.tuple) -> None:
+    """Up to 16 scalars, for other warps."""
+    fields = _field_numbers()
+    header = fields * 0
+    for field in gl.static_range(len(values)):
+        header = gl.where(fields == field, values[field], header)
+    buffer.store(header)
 
 
 @gluon.jit
-def write_header(
-    pipeline: Pipeline, stage: gl.tensor, split: Split, steps: gl.tensor, more: gl.tensor
-) -> None:
-    fields = _header_fields()
-    header = gl.where(fields == 0, steps, more)
-    for field in gl.static_range(len(split)):
-        header = gl.where(fields == field + 2, split[field], header)
-    pipeline.header.index(stage).store(header)
+def read_fields(buffer: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tuple:
+    fields = _field_numbers()
+    header, values = buffer.load(fields.type.layout), ()
+    for field in gl.static_range(COUNT):
+        values += (gl.sum(gl.where(fields == field, header, 0), 0),)
+    return values
+
+
+@gluon.jit
+def read_header(pipeline: Pipeline, stage: gl.tensor) -> tuple:
+    """The split, the line's steps, and whether more splits follow."""
+    values = read_fields(pipeline.header.index(stage), len(Split._fields) + 2)
+    return Split(*values[2:]), values[0], values[1]

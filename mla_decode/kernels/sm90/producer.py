@@ -16,7 +16,7 @@ from ..common.scheduler import (
 )
 from ..common.slots import code_pointers, find_slots, load_entries, query_pointers, scale_pointers
 from .eviction import set_copy_policy
-from .pipeline import PRODUCER_WARPS, Columns, Pipeline, q_rows_per_stage, release, write_header
+from .pipeline import PRODUCER_WARPS, Columns, Pipeline, q_rows_per_stage, release, write_fields
 from .planes import blocks_of, planes_of, store_scales, words_of
 from .ptx import prefetch_sectors, prefetch_span
 
@@ -186,7 +186,7 @@ def produce(queries: Queries, batch: Batch, pipeline: Pipeline, S: gl.constexpr)
             if S.kv.rope is not None:
                 _copy_q(queries, split, pipeline.rope, stage, first_row, 1, S.kv.rope, S)
             async_copy.mbarrier_arrive(pipeline.full.index(stage))
-            write_header(pipeline, stage, split, cursor.steps, more)
+            write_fields(pipeline.header.index(stage), (cursor.steps, more) + split[:])
             release(pipeline.full, step)
             step += 1
 

@@ -26,13 +26,13 @@ class ComputeBoundKernel(HopperKernel):
         return _16_BIT_TILINGS if kv_format in ("bf16", "fp16") else _NARROW_TILINGS
 
     def prepare(self, problem: Problem, config: Config) -> Launch:
-        from ..launch import CooperativeLaunch, Program
         from ...triton_compat import TRITON_VERSION
-        from ..uniform_roles import TRITONS_WITH_UNIFORM_ROLES, mark_roles_uniform
+        from ..launch import CooperativeLaunch, Program
+        from ..role_pass import TRITONS_WITH_ROLE_PASS, separate_roles
         from .kernel import compute_bound_kernel
 
         # Partials of 64 rows in fp32 would be a tenth of a typical call's traffic.
         program = Program(compute_bound_kernel, registers=128, bf16_partials=True)
-        if TRITON_VERSION in TRITONS_WITH_UNIFORM_ROLES:
-            program = program._replace(ptx_pass=mark_roles_uniform)
+        if TRITON_VERSION in TRITONS_WITH_ROLE_PASS:
+            program = program._replace(ptx_pass=separate_roles)
         return CooperativeLaunch(program, problem, config)

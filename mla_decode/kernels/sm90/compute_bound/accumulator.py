@@ -9,15 +9,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ...common.arguments import Batch, Results
-from ...common.combine import lay_out_partials, no_ends, note_end, partial_row
+from ...common.combine import lay_out_partials
 from ...common.output import clear_idle_rows, out_pointers
-from ...common.scheduler import find_group, find_place
+from ...common.scheduler import SplitGroup, find_place
 from ..combine_ends import combine_ends
-from ..pipeline import Pipeline, await_full, q_rows_per_stage, read_header, release
+from ..pipeline import Pipeline, await_full, q_rows_per_stage, read_fields, release
 from ..planes import SHORTFALL, from_planes, is_narrow, planes_of, unpack
 from ..producer import sequence_vectors
-from ..ptx import grid_barrier_phase, warp_uniform
-from .mailbox import ONE_EACH, Mailbox, await_message, tokens_axis, warpgroup_layout
+from ..ptx import grid_barrier_phase
+from .mailbox import (
+    FINISH,
+    TILE_AFTER_RESCALE,
+    Destination,
+    Mailbox,
+    receive,
+    tokens_axis,
+    warpgroup_layout,
+)
 
 _TOKENS_PER_STEP = gl.constexpr(16)
 
@@ -161,32 +169,25 @@ def accumulate(
     batch: Batch, results: Results, pipeline: Pipeline, mailbox: Mailbox, HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
-    place, phase = find_place(batch.q_blocks, S), grid_barrier_phase()
     if HALF == 0:
         near, far = sequence_vectors()
         by_rows: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
         few_rows = gl.arange(0, 4, gl.SliceLayout(1, by_rows))[:, None]
         columns = gl.arange(0, S.value_width, gl.SliceLayout(0, by_rows))[None, :]
+        place = find_place(batch.q_blocks, S)
         clear_idle_rows(results, batch, place, near, far, few_rows, columns, S)
 
-    step, message, more, ends = 0, 0, 1, no_ends(place)
+    step, message, more, phase = 0, 0, 1, grid_barrier_phase()
     while more != 0:
-        await_full(pipeline, step, S)
-        split, steps, more = read_header(pipeline, step % S.stages)
         for _ in range(S.block_m // q_rows_per_stage(S)):
             await_full(pipeline, step, S)
             release(pipeline.empty, step)
             step += 1
-        group = find_group(split, steps, place, S)
-        first_row = partial_row(group, place.partition - group.first_partition, place, S)
-        if group.splits > 1:
-            ends = note_end(ends, group, place)
 
-        acc = _zero_acc(S)
-        for _first in range(split.start, split.stop, S.block_n):
-            stage, slot = warp_uniform(step % S.stages), warp_uniform(message & 1)
-            await_message(mailbox, message)
-            if gl.max(mailbox.rescales.index(slot).load(ONE_EACH), 0) != 0:
+        acc, kind = _zero_acc(S), receive(mailbox, message)
+        while kind != FINISH:
+            stage, slot = step % S.stages, message & 1
+            if kind == TILE_AFTER_RESCALE:
                 acc = _scale_rows(acc, mailbox, slot, S)
             if is_narrow(S):
                 acc = _add_narrow_values(acc, pipeline, stage, mailbox.weights.index(slot), HALF, S)
@@ -194,14 +195,16 @@ def accumulate(
                 acc = _add_16_bit_values(acc, pipeline, stage, mailbox.weights.index(slot), HALF)
             release(pipeline.empty, step)
             step, message = step + 1, message + 1
+            kind = receive(mailbox, message)
 
-        await_message(mailbox, message)
         acc = _scale_rows(acc, mailbox, message & 1, S)
-        message += 1
-        if group.splits > 1:
-            _store_acc(
-                results, lay_out_partials(results, S).acc, first_row, split.rows, acc, HALF, S
-            )
+        to = Destination(*read_fields(mailbox.notes.index(message & 1), 4))
+        if to.is_partial != 0:
+            _store_acc(results, lay_out_partials(results, S).acc, to.first_row, to.rows, acc, HALF, S)
         else:
-            _store_acc(results, None, split.first_row, split.rows, acc, HALF, S)
-    combine_ends(results, ends, place, phase, HALF, 2, S)
+            _store_acc(results, None, to.first_row, to.rows, acc, HALF, S)
+        message, more = message + 1, to.more
+
+    notes = read_fields(mailbox.notes.index((message - 1) & 1), 12)
+    ends = (SplitGroup(*notes[4:8]), SplitGroup(*notes[8:]))
+    combine_ends(results, ends, find_place(batch.q_blocks, S), phase, HALF, 2, S)

@@ -16,8 +16,7 @@ from .scorer import score
 def compute_bound_kernel(queries: Queries, batch: Batch, results: Results, S: gl.constexpr) -> None:
     prefetch_extents(batch, S)
     pipeline, mailbox = allocate_pipeline(3, S), allocate_mailbox(S)
-    # The scorer has the rest of 512. If any warpgroup lacks registers, ptxas serializes all products.
-    registers: gl.constexpr = 168 if is_narrow(S) else 160
+    # The scorer has the rest of 512. If any is short of them, ptxas serializes all products.
     gl.warp_specialize(
         [
             (score, (queries, batch, results, pipeline, mailbox, S)),
@@ -26,5 +25,5 @@ def compute_bound_kernel(queries: Queries, batch: Batch, results: Results, S: gl
             (produce, (queries, batch, pipeline, S)),
         ],
         [4, 4, PRODUCER_WARPS],
-        [registers, registers, 40],
+        [168, 168, 40] if is_narrow(S) else [160, 160, 48],
     )

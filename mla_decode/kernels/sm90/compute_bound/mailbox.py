@@ -18,10 +18,24 @@ ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 P_SCALE_LOG2 = gl.constexpr(7)  # weights come 2^7 too large, which keeps small ones alive in fp16
 
 
+# The kinds of message. The last two have factors.
+TILE, TILE_AFTER_RESCALE, FINISH = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+
+
+class Destination(NamedTuple):
+    """Of a split's rows. The accumulating warps have no registers to spare for the schedule."""
+
+    first_row: gl.tensor
+    rows: gl.tensor
+    is_partial: gl.tensor
+    more: gl.tensor  # whether other splits follow. If not, the notes go on with the range's ends.
+
+
 class Mailbox(NamedTuple):
     weights: gl.shared_memory_descriptor  # (2, ...): shaped like the scores
     factors: gl.shared_memory_descriptor  # (2, block_m), on the accumulator
-    rescales: gl.shared_memory_descriptor  # (2, 1): whether a tile's message has factors
+    kinds: gl.shared_memory_descriptor  # (2, 1)
+    notes: gl.shared_memory_descriptor  # (2, 16), of a split's last message: see `Destination`
     ready: gl.shared_memory_descriptor  # an mbarrier for each slot
 
 
@@ -43,6 +57,7 @@ def allocate_mailbox(S: gl.constexpr) -> Mailbox:
         gl.allocate_shared_memory(value_type(S.kv.latent), [2, 64, S.block_n], swizzled(S.block_n)),
         gl.allocate_shared_memory(gl.float32, [2, S.block_m], FLAT),
         gl.allocate_shared_memory(gl.int32, [2, 1], FLAT),
+        gl.allocate_shared_memory(gl.int32, [2, 16], FLAT),
         allocate_barriers(2, 1),
     )
 
@@ -60,5 +75,12 @@ def post(mailbox: Mailbox, message: gl.tensor, wanted: gl.tensor) -> None:
 
 
 @gluon.jit
-def await_message(mailbox: Mailbox, message: gl.tensor) -> None:
+def set_kind(mailbox: Mailbox, slot: gl.tensor, kind: gl.tensor) -> None:
+    mailbox.kinds.index(slot).store(gl.zeros([1], gl.int32, ONE_EACH) + kind)
+
+
+@gluon.jit
+def receive(mailbox: Mailbox, message: gl.tensor) -> gl.tensor:
+    """Wait for a message, and return its kind."""
     mbarrier.wait(mailbox.ready.index(message & 1), (message >> 1) & 1)
+    return gl.max(mailbox.kinds.index(message & 1).load(ONE_EACH), 0)

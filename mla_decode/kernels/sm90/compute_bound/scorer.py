@@ -12,23 +12,27 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...common.arguments import Batch, Queries, Results
-from ...common.combine import lay_out_partials, partial_row, store_stats
+from ...common.combine import lay_out_partials, no_ends, note_end, partial_row, store_stats
 from ...common.output import finish_rows, load_sinks
 from ...common.scheduler import Split, find_group, find_place
 from ...common.slots import load_cache_scale
-from ...common.softmax import LOWEST, count_visible, hide_unseen, load_score_scale
-from ..pipeline import Pipeline, await_full, q_rows_per_stage, read_header, release
+from ...common.softmax import LOWEST, count_visible, load_score_scale
+from ..pipeline import Pipeline, await_full, q_rows_per_stage, read_header, release, write_fields
 from ..planes import SHORTFALL, is_narrow, keys_fall_short
 from ..producer import prefetch_guess
 from ..ptx import warp_uniform
 from ..stage_q import stage_q
 from .mailbox import (
+    FINISH,
     FLAT,
     ONE_EACH,
     P_SCALE_LOG2,
+    TILE,
+    TILE_AFTER_RESCALE,
     Mailbox,
     await_slot,
     post,
+    set_kind,
     tokens_axis,
     warpgroup_layout,
 )
@@ -43,6 +47,7 @@ class RowState(NamedTuple):
 
     scale: gl.shared_memory_descriptor  # (block_m,), on the scores
     offset: gl.shared_memory_descriptor  # (block_m,): the row max, less P_SCALE_LOG2
+    visible: gl.shared_memory_descriptor  # (block_m,): positions under the causal mask
     peaks: gl.shared_memory_descriptor  # (128,): the bits of each thread's largest weights
 
 
@@ -115,7 +120,7 @@ def _weigh_tile(
     TOKENS: gl.constexpr = tokens_axis(S)
     added, must_raise = sums, is_first
     if not is_first:
-        mailbox.rescales.index(slot).store(gl.zeros([1], gl.int32, ONE_EACH))
+        set_kind(mailbox, slot, TILE)
         added = _write_weights(scores, _per_row(state.offset, scores, S), mailbox, slot, S)
         state.peaks.store(_max_within_threads(added, S).to(gl.int32, bitcast=True))
         hopper.fence_async_shared()
@@ -128,7 +133,7 @@ def _weigh_tile(
         offset = gl.maximum(before, peaks - P_SCALE_LOG2)
         state.offset.store(offset)
         mailbox.factors.index(slot).store(gl.exp2(before - offset))
-        mailbox.rescales.index(slot).store(gl.full([1], 1, gl.int32, ONE_EACH) - is_first)
+        set_kind(mailbox, slot, gl.where(is_first, TILE, TILE_AFTER_RESCALE))
         added = _write_weights(scores, gl.expand_dims(offset, TOKENS), mailbox, slot, S)
         hopper.fence_async_shared()
         tl.debug_barrier()
@@ -138,7 +143,7 @@ def _weigh_tile(
 
 @gluon.jit
 def _mask(
-    scores: gl.tensor, scale: gl.tensor, pipeline: Pipeline, stage: gl.tensor, split: Split,
+    scores: gl.tensor, state: RowState, pipeline: Pipeline, stage: gl.tensor, split: Split,
     first: gl.tensor, seen_by_all: gl.tensor, S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """An absent token's keys are zero, so adding -inf to its scores hides it."""
@@ -148,11 +153,12 @@ def _mask(
         present = positions < split.stop
     else:
         present = pipeline.present.index(stage).load(positions.type.layout) != 0
-    scores = scores * scale + gl.expand_dims(gl.where(present, 0.0, float("-inf")), 1 - TOKENS)
+    bias = gl.expand_dims(gl.where(present, 0.0, float("-inf")), 1 - TOKENS)
+    scores = scores * _per_row(state.scale, scores, S) + bias
     if S.causal:
         if first + S.block_n > seen_by_all:
-            rows = gl.arange(0, S.block_m, gl.SliceLayout(TOKENS, scores.type.layout))
-            scores = hide_unseen(scores, split, positions, present, rows, TOKENS, S)
+            seen = gl.expand_dims(positions, 1 - TOKENS) < _per_row(state.visible, scores, S)
+            scores = gl.where(seen, scores, float("-inf"))
     return scores
 
 
@@ -164,6 +170,7 @@ def score(
     state = RowState(
         gl.allocate_shared_memory(gl.float32, [S.block_m], FLAT),
         gl.allocate_shared_memory(gl.float32, [S.block_m], FLAT),
+        gl.allocate_shared_memory(gl.int32, [S.block_m], FLAT),
         gl.allocate_shared_memory(gl.int32, [128], FLAT),
     )
     cache_scale = load_cache_scale(batch.kv, S.kv)
@@ -172,12 +179,15 @@ def score(
     if keys_fall_short(S.kv.latent, S):
         scale *= SHORTFALL
 
-    step, message, more = 0, 0, 1
+    place = find_place(batch.q_blocks, S)
+    step, message, more, ends = 0, 0, 1, no_ends(place)
     while more != 0:
         await_full(pipeline, step, S)
         split, steps, more = read_header(pipeline, step % S.stages)
         step, held = _take_q(pipeline, step, state, scale, queries.latent.dtype.element_ty, S)
-        seen_by_all = count_visible(split, 0, S)
+        seen_by_all, rows = count_visible(split, 0, S), gl.arange(0, S.block_m, ONE_EACH)
+        if S.causal:
+            state.visible.store(count_visible(split, rows, S))
         sums = _add_within_threads(
             gl.zeros([64, S.block_n], gl.float32, warpgroup_layout(S.block_n)), S
         )
@@ -188,22 +198,22 @@ def score(
                 scores = score_narrow(pipeline, stage, mailbox, message - 1, has_last, S)
             else:
                 scores = score_16_bit(pipeline, stage, held, mailbox, message - 1, has_last, S)
-            row_scale = _per_row(state.scale, scores, S)
-            scores = _mask(scores, row_scale, pipeline, stage, split, first, seen_by_all, S)
+            scores = _mask(scores, state, pipeline, stage, split, first, seen_by_all, S)
             await_slot(pipeline, step, S)
             sums = _weigh_tile(scores, sums, state, mailbox, message & 1, not has_last, S)
             mbarrier.arrive(pipeline.empty.index(stage))
             step, message = step + 1, message + 1
         post(mailbox, message - 1, split.start < split.stop)
 
-        place, rows = find_place(batch.q_blocks, S), gl.arange(0, S.block_m, ONE_EACH)
         group = find_group(split, steps, place, S)
         sinks = load_sinks(results, split.first_row + rows, S)
         # The weights' scale cancels: they and their sums are both too large by as much.
         row_sum = gl.convert_layout(gl.sum(sums, tokens_axis(S)), ONE_EACH)
         row_max = gl.where(split.start < split.stop, state.offset.load(ONE_EACH), LOWEST)
         factors = gl.full([S.block_m], 1.0, gl.float32, ONE_EACH)
+        first_row = split.first_row
         if group.splits > 1:
+            ends = note_end(ends, group, place)
             first_row = partial_row(group, place.partition - group.first_partition, place, S)
             store_stats(
                 lay_out_partials(results, S), first_row + rows, rows < split.rows, row_max, row_sum
@@ -213,5 +223,8 @@ def score(
             factors = finish_rows(results, split.first_row + rows, wanted, row_max, row_sum, sinks)
         await_slot(pipeline, step, S)
         mailbox.factors.index(message & 1).store(factors * cache_scale)
+        destination = (first_row, split.rows, (group.splits > 1).to(gl.int32), more)
+        write_fields(mailbox.notes.index(message & 1), destination + ends[0][:] + ends[1][:])
+        set_kind(mailbox, message & 1, FINISH)
         release(mailbox.ready, message)
         message += 1
