@@ -1,15 +1,24 @@
-"""With a GPU the tests run the real kernels. Without one they run in Triton's interpreter."""
+"""With a GPU the tests run the real kernels. Without one they run in Triton's interpreter.
+
+With EMULATE=gfx950 or gfx942, the kernels' numerical tests run as that GPU's code on the emulator.
+"""
 
 import contextlib
+import os
 
 import interpreter
 import pytest
 import torch
 
-interpreter.use_if_there_is_no_gpu()  # before any kernel is imported
+# Before any kernel is imported. A process either interprets kernels or compiles them.
+if EMULATED_ARCH := os.environ.get("EMULATE"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
+else:
+    interpreter.use_if_there_is_no_gpu()
 pytest.register_assert_rewrite("cases")
 
 from cases import DEVICE, GPU  # noqa: E402
+from emulator import emulate  # noqa: E402
 
 import mla_decode  # noqa: E402
 from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
@@ -17,7 +26,8 @@ from mla_decode.formats.layout import describe_cache  # noqa: E402
 from mla_decode.kernels.cache_write import describe_write  # noqa: E402
 from mla_decode.runtime import dispatch  # noqa: E402
 
-KERNELS = ["portable", "hopper"] if GPU.arch == "sm_90" else ["portable"]
+_OWN_KERNELS = {"sm_90": ["hopper"], "gfx950": ["gfx950"]}
+KERNELS = ["portable", *_OWN_KERNELS.get(EMULATED_ARCH or GPU.arch, [])]
 
 
 def _forget_calls():
@@ -39,6 +49,9 @@ def pretend(monkeypatch):
 
     def pretend(arch, sms=4, name=None):
         monkeypatch.setitem(KNOWN_DEVICES, DEVICE, Device(name or arch, arch, sms))
+        if "gfx950" not in KERNELS:  # Gluon cannot be interpreted
+            others = [kernel for kernel in dispatch.KERNELS if kernel.name != "gfx950"]
+            monkeypatch.setattr(dispatch, "KERNELS", others)
         _forget_calls()
         return KNOWN_DEVICES[DEVICE]
 
@@ -93,6 +106,40 @@ def engine(request, monkeypatch):
 @pytest.fixture(params=KERNELS)
 def kernel(request, monkeypatch):
     return Engine(request.param, monkeypatch)
+
+
+@pytest.fixture
+def emulated(pretend, monkeypatch):
+    """Makes an `Engine` that runs on a fresh emulated GPU, which is its `gpu`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(backend, sms=4, **settings):
+            pretend(EMULATED_ARCH, sms)
+            engine = Engine(backend, monkeypatch)
+            engine.gpu = stack.enter_context(emulate(EMULATED_ARCH, **settings))
+            return engine
+
+        yield start
+
+
+@pytest.fixture(autouse=bool(EMULATED_ARCH))
+def _on_the_emulator(emulated):
+    emulated(None)
+
+
+def _runs_on_the_emulator(item):
+    if marker := item.get_closest_marker("emulated"):
+        return EMULATED_ARCH in (marker.args or [EMULATED_ARCH])
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return given.get("kernel", given.get("engine")) in KERNELS
+
+
+def pytest_collection_modifyitems(items):
+    """Each test belongs to the run with EMULATE, to the one without, or to both."""
+    if EMULATED_ARCH:
+        items[:] = filter(_runs_on_the_emulator, items)
+    else:
+        items[:] = [item for item in items if not item.get_closest_marker("emulated")]
 
 
 def pytest_runtest_setup(item):

@@ -34,7 +34,9 @@ def _sized(problem, batch, kv_len, q_len=1):
         ("sm_90", "fp8", 32, 64, 4096, "hopper", (128, 32, 8, 2), 128),
         ("sm_90", "fp8", 128, 64, 4096, "hopper", (128, 32, 8, 2), 32),
         ("sm_90", "bf16", 128, 64, 4096, "hopper", (64, 64, 8, 2), 64),
-        ("gfx950", "bf16", 16, 64, 8192, "portable", (64, 16, 4, 2), 256),
+        ("gfx950", "bf16", 16, 64, 8192, "gfx950", (64, 16, 4, 2, "exact", True), 256),
+        ("gfx950", "fp8", 16, 4, 1024, "gfx950", (128, 16, 4, 2, "exact", True), 32),
+        ("gfx950", "mxfp4", 32, 64, 8192, "gfx950", (128, 16, 4, 2, "exact", False), 128),
         ("gfx942", "fp8_fnuz", 16, 64, 8192, "portable", (32, 16, 4, 2), 576),
         ("sm_80", "bf16", 16, 64, 8192, "portable", (32, 16, 4, 2), 216),
     ],
@@ -72,6 +74,24 @@ def test_what_hopper_takes_and_what_it_hands_over(kv_format, keywords, refusal):
     if refusal:
         with pytest.raises(ValueError, match=f"backend 'hopper' cannot run this call: .*{refusal}"):
             kernel(backend="hopper")
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "keywords", "refusal"),
+    [
+        ("mxfp4", {"sink": torch.zeros(16), "out": torch.zeros(2, 16, 512)}, None),
+        ("fp16", {}, "no fp16 cache"),
+        ("v3.2", {}, "no v3.2 cache"),
+        ("bf16", {"width": 512}, "no width 512"),
+        ("fp8", {"q_dtype": torch.float16}, "no fp16 q"),
+        ("fp8", {"batch_invariant": True}, "no batch invariance"),
+    ],
+)
+def test_what_gfx950_takes_and_what_it_hands_over(kv_format, keywords, refusal):
+    problem = example_problem("gfx950", kv_format, "topk", **keywords)
+    assert dispatch.choose(problem, None).kernel.name == ("portable" if refusal else "gfx950")
+    (own,) = (kernel for kernel in KERNELS if kernel.name == "gfx950")
+    assert own.refusal(problem) == (refusal and f"it takes {refusal}")
 
 
 def test_a_feature_that_no_kernel_lists_is_refused_by_all(monkeypatch):

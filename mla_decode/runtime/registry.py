@@ -1,6 +1,7 @@
 """Every kernel, the preferred first."""
 
 from ..kernels.aiter import AiterKernel
+from ..kernels.gfx950 import Gfx950Kernel
 from ..kernels.interface import Kernel
 from ..kernels.portable import PortableKernel
 from ..kernels.pytorch import TorchKernel
@@ -12,6 +13,7 @@ KERNELS: tuple[Kernel, ...] = (
     AiterKernel(dynamic=True),
     ComputeBoundKernel(),
     MemoryBoundKernel(),
+    Gfx950Kernel(),
     PortableKernel(),
     TorchKernel(),
 )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -14,7 +15,15 @@ from .program import Program
 from .workgroup import run_grid
 
 _LDS_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024}
+_emulated_archs = set()
+_read = functools.lru_cache(32)(Path.read_text)
 _program = functools.lru_cache(32)(Program)
+
+
+class Launch(NamedTuple):
+    name: str
+    listing: str
+    trace: list | None  # the instructions that the first wave executed
 
 
 def _flatten(types, values):
@@ -53,14 +62,14 @@ class _Launcher:
 
     def __call__(self, x, y, z, queue, function, packed, launch, on_entry, on_exit, *values):
         gpu, metadata, grid = driver.active, self.metadata, (x, y, z)
-        text = self.path.read_text()
+        text = _read(self.path)
         program = _program(gpu.edit(text) if gpu.edit else text, metadata.target.arch)
         given = list(_flatten(self.types, values))
         arguments = _pack_arguments(program.listing, given, grid, 64 * metadata.num_warps)
         pointers = [value for kind, value in given if kind[0] == "*" and value is not None]
         tensors = [value if torch.is_tensor(value) else value.base for value in pointers]
         trace = [] if gpu.tracing else None
-        gpu.launches.append((metadata.name, trace))
+        gpu.launches.append(Launch(metadata.name, text, trace))
         sizes = metadata.num_warps, metadata.shared
         run_grid(program, grid, *sizes, arguments, tensors, gpu.order, trace)
 
@@ -69,7 +78,7 @@ class EmulatedGpu:
     """A Triton driver whose device memory is the CPU's tensors.
 
     `order` is one of ORDERS. `edit` may change each listing's text before it runs. `launches`
-    collects each kernel's name and, if `tracing`, the instructions that its first wave executed.
+    collects what ran, with traces if `tracing`.
     """
 
     launcher_cls = _Launcher
@@ -102,6 +111,9 @@ class EmulatedGpu:
 @contextlib.contextmanager
 def emulate(arch, **settings):
     """Inside, Triton kernels on CPU tensors run as `arch` code. TRITON_INTERPRET must be off."""
+    _emulated_archs.add(arch)
+    if len(_emulated_archs) > 1:  # Triton would keep the first one's conversions of fp8
+        raise RuntimeError("a process can compile for only one AMD architecture")
     previous, gpu = driver._active, EmulatedGpu(arch, **settings)
     driver.set_active(gpu)
     try:

@@ -1,0 +1,82 @@
+"""LDS, where two tiles of (waves, tokens, width) take turns, and the loads that fill it."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.amd.cdna4 import async_copy
+
+from ..common.arguments import Source
+from ..common.slots import code_pointers
+from .layouts import LANE_PER_TOKEN, WAVES, column_range, row_major, spread, wave_range
+
+# Half rows of accumulators, with the tiles' padding between them so that rows differ in bank.
+_HALF_ROWS = [[0, 0, 2**bit] for bit in range(8)] + [[0, 2**bit, 0] for bit in range(4)]
+_ACCUMULATORS = gl.constexpr(
+    gl.PaddedSharedLayout(
+        [[256, 8]], [*_HALF_ROWS, [0, 0, 256], [1, 0, 0], [2, 0, 0]], [], [4, 16, 512]
+    )
+)
+_REINTERPRET = gl.constexpr(
+    "reinterpret" if hasattr(gl.shared_memory_descriptor, "reinterpret") else "_reinterpret"
+)
+
+
+class Ring(NamedTuple):
+    latent: gl.shared_memory_descriptor
+    rope: gl.shared_memory_descriptor
+    zeros: gl.tensor  # 16 bytes of global memory, which absent tokens read
+
+
+@gluon.jit
+def _allocate_section(
+    TILES: gl.constexpr, C: gl.constexpr, S: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    TYPE: gl.constexpr = (
+        gl.int32 if C.encoding == "e2m1" else gl.bfloat16 if C.encoding == "bf16" else gl.float8e4nv
+    )
+    size: gl.constexpr = TYPE.primitive_bitwidth // 8
+    shape: gl.constexpr = [WAVES, S.block_n // WAVES, C.width // 8 if size == 4 else C.width]
+    # One load fills 1,024 bytes in a row, so padding can only go between those.
+    padding: gl.constexpr = [[1024 // size, 32 // size]]
+    layout: gl.constexpr = gl.PaddedSharedLayout.with_identity_for(padding, shape, [2, 1, 0])
+    return gl.allocate_shared_memory(TYPE, [TILES, shape[0], shape[1], shape[2]], layout)
+
+
+@gluon.jit
+def allocate_ring(spare: gl.tensor, S: gl.constexpr) -> Ring:
+    """`spare` points to four int32 that this program may use."""
+    gl.store(spare + wave_range(4, 0, LANE_PER_TOKEN), 0)  # by each wave, so none need wait
+    TILES: gl.constexpr = 4 if S.kv.latent.encoding == "e2m1" else 2  # for `as_accumulators`
+    return Ring(_allocate_section(TILES, S.kv.latent, S), _allocate_section(2, S.kv.rope, S), spare)
+
+
+@gluon.jit
+def as_accumulators(ring: Ring) -> gl.shared_memory_descriptor:
+    """The latent tiles' 128 KiB as (waves, rows, value width) fp32, while none is requested."""
+    return getattr(ring.latent, _REINTERPRET)(gl.float32, [WAVES, 16, 512], _ACCUMULATORS)
+
+
+@gluon.jit
+def _request_section(
+    place: gl.shared_memory_descriptor, source: Source, slots: gl.tensor, zeros: gl.tensor,
+    C: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    """With no mask: that could branch around a load which `wait_group` then counts on."""
+    run: gl.constexpr = 128 // place.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = row_major(1, run, place.shape[2] // run)
+    slots = spread(slots, gl.SliceLayout(2, LAYOUT))[:, :, None]
+    columns = column_range(place.shape[2], LAYOUT)
+    codes = code_pointers(source.data, slots, S.kv, C, place.dtype) + columns
+    zeros = zeros.to(gl.pointer_type(place.dtype), bitcast=True) + columns % run
+    codes = gl.multiple_of(gl.where(slots < 0, zeros, codes), [1, 1, 16])
+    async_copy.global_load_to_shared(place, codes, cache_modifier=".cg" if S.non_temporal else "")
+
+
+@gluon.jit
+def request_tile(
+    ring: Ring, stage: gl.tensor, source: Source, slots: gl.tensor, S: gl.constexpr
+) -> None:
+    _request_section(ring.latent.index(stage), source, slots, ring.zeros, S.kv.latent, S)
+    _request_section(ring.rope.index(stage), source, slots, ring.zeros, S.kv.rope, S)
+    async_copy.commit_group()
