@@ -14,7 +14,7 @@ from mla_decode.formats.catalog import Cache, format_named
 from mla_decode.kernels.interface import Config
 from mla_decode.kernels.triton_compat import Binary
 from mla_decode.problem.addressing import Addressing
-from mla_decode.problem.describe import Problem, describe_call
+from mla_decode.problem.describe import Problem, describe_call, shared_variant
 from mla_decode.runtime.dispatch import choose
 from mla_decode.runtime.registry import KERNELS
 
@@ -51,7 +51,9 @@ def compile_for(arch: str, binary: Binary) -> Any:
 def on_target(arch: str, *arguments: Any, **keywords: Any) -> Problem:
     """The problem that this call of `decode`, on CPU tensors, would be on that GPU."""
     problem = describe_call(*flatten_call(*arguments, **{"sm_scale": 1.0, **keywords}))
-    variant = problem.variant._replace(device=Device(arch, arch, SMS[arch]))
+    variant = shared_variant(
+        *(vars(problem.variant) | {"device": Device(arch, arch, SMS[arch])}).values()
+    )
     return dataclasses.replace(problem, variant=variant)
 
 

@@ -186,7 +186,14 @@ def _scattered(tensor, draw, unit=1, dimensions=None):
 def scatter_operands(seed):
     """A seeded case, and the same with its tensors laid out as oddly as `decode` accepts."""
     draw, kv_format = random.Random(seed), [*TASK_FORMATS, "v3.2", "v4", "v4.1-fp4"][seed % 6]
-    case = make_case([100, 0, 17], kv_format, "paged", q_lens=[1, 1, 2], heads=8, page_size=7)
+    case = make_case(
+        [100, 0, 17],
+        kv_format,
+        "paged",
+        q_lens=[1, 1, 2],
+        heads=8,
+        page_size=7 if seed % 4 == 3 else 16,
+    )
     unit = 1 if kv_format in ("bf16", "fp8") else 4
     moves = {
         "data": lambda data: _scattered(data, draw, unit, 1 if kv_format == "v4" else None),

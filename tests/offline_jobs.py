@@ -5,7 +5,7 @@ import re
 
 import torch
 import triton
-from cases import scatter_operands
+from cases import make_case, scatter_operands
 
 from benchmarks.offline import (
     compile_for,
@@ -48,27 +48,27 @@ def _alignment(tensor):
 def overreaching_loads(arch, seed):
     """Accesses to q, the cache or out that are wider than the operand's alignment.
 
-    The PTX gives each access its line of source, which tells whose it is.
+    The PTX gives each access its line of source, which tells whose it is. Seed -1 is a regular
+    MXFP4 cache, whose scales lie 18 bytes apart.
     """
-    _, case = scatter_operands(seed)
+    case = scatter_operands(seed)[1] if seed >= 0 else make_case([99], "mxfp4", "paged")
     problem = on_target(arch, case.q, case.cache, case.addressing, **case.options, backend="triton")
     ptx = compile_problem(problem)[0].asm["ptx"]
-    q_parts = case.q if isinstance(case.q, tuple) else [case.q]
+    scales = getattr(case.cache, "scales", case.cache.data)
     allowed = {
-        "products.py": min(map(_alignment, q_parts)),
-        "loaders.py": max(
-            _alignment(t) for t in vars(case.cache).values() if torch.is_tensor(t) and t.dim() > 1
-        ),
-        "output.py": max(_alignment(case.options["out"]), 4),
+        "products.py": min(map(_alignment, case.q if isinstance(case.q, tuple) else [case.q])),
+        "loaders.py": max(_alignment(case.cache.data), _alignment(scales)),
+        "producer.py": _alignment(scales),
+        "output.py": max(_alignment(case.options.get("out", case.q)), 4),
     }
-    allowed["producer.py"] = min(allowed["products.py"], _alignment(case.cache.data))
     files = dict(re.findall(r'\.file\s+(\d+) ".*/(\w+\.py)"', ptx))
     seen, overreaching, source = 0, [], None
     for line in ptx.splitlines():
         if place := re.match(r"\s*\.loc\s+(\d+)", line):
             source = files.get(place[1])
         access = re.search(r"(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bufs](\d+) ", line)
-        if source in allowed and (access or re.search(r"cp\.async\.c[ag]", line)):
+        copy = source == "loaders.py" and re.search(r"cp\.async\.c[ag]", line)
+        if source in allowed and (access or copy):
             size = (
                 int(access[1] or 1) * int(access[2]) // 8 if access else 16 if ".cg" in line else 4
             )

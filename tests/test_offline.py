@@ -134,7 +134,7 @@ def test_several_blocks_of_query_rows(in_child):
     _assert_sound_on_sm_90(in_child(measure, "sm_90", "fp8", config, "paged", heads=40), 16)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(-1, 6))
 def test_odd_strides_compile_to_loads_that_their_alignment_allows(in_child, seed):
     assert in_child(offline_jobs.overreaching_loads, "sm_90", seed) == []
 

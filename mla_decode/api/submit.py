@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ def check_numbers(options: Options, factors: Factors) -> tuple[Options, Factors]
         rank, ranks, block = (whole_number("each of shard's counts", n) for n in options.shard)
         options = options._replace(shard=(rank, ranks, block))
     sm_scale, kv, extra = factors
+    if type(sm_scale) is float and kv is extra is None and math.isfinite(sm_scale):
+        return options, factors
     return options, Factors(
         finite_number("sm_scale", sm_scale),
         None if kv is None else finite_number("cache scale", kv),

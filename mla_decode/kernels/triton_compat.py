@@ -71,7 +71,7 @@ def addressing_for(device: torch.device) -> Callable[[torch.Tensor], Any]:
 
 
 def current_stream(device_index: int) -> int:
-    return triton.runtime.driver.active.get_current_stream(device_index)
+    return torch._C._cuda_getCurrentRawStream(device_index)  # as Triton's driver has it
 
 
 class Binary:
@@ -97,6 +97,16 @@ class Binary:
         if self.compiled is None:
             self.compiled = self.compile()
         return self.compiled[grid]
+
+    def launch_on(self, stream: int, programs: int, *arguments: Any) -> None:
+        """Unless a profiler listens, this skips Triton's wrapper, which takes some microseconds."""
+        compiled, hooks = self.compiled, triton.knobs.runtime
+        before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
+        if compiled is None or getattr(before, "calls", before) or getattr(after, "calls", after):
+            self.launcher((programs, 1, 1))(*arguments, stream=stream)
+        else:
+            handles = compiled.function, compiled.packed_metadata
+            compiled.run(programs, 1, 1, stream, *handles, None, None, None, *arguments)
 
 
 _hook_lock = threading.Lock()

@@ -22,7 +22,7 @@ _HEADER = '''\
 '''
 _BUNDLED_KERNELS = "aiter", "gfx950", "portable", "torch"
 
-_UNUSED_METHODS = "candidates", "is_exact", "__getnewargs__", "token_bytes"
+_UNUSED_METHODS = "candidates", "launch_on", "is_exact", "__getnewargs__", "token_bytes"
 
 # What holds for every call of the task: the values of expressions, as the modules write them.
 _NONE = (

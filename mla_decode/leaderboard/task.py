@@ -20,6 +20,8 @@ TASK_DIMENSIONS = {
     "v_head_dim": 512,
 }
 CONFIG_KEYS = ("batch_size", "num_heads", "q_seq_len", "kv_seq_len", "sm_scale", *TASK_DIMENSIONS)
+_REQUIRED_KEYS = set(CONFIG_KEYS)
+_FIXED_VALUES = tuple(TASK_DIMENSIONS.items())
 _KINDS = {"fp8": "e4m3", "bf16": "dense", "mxfp4": "mxfp4"}
 
 TaskInput = tuple[torch.Tensor, Mapping[str, Any], torch.Tensor, torch.Tensor, Mapping[str, Any]]
@@ -33,8 +35,8 @@ def pick_cache(data: TaskInput, kv_format: str | None) -> tuple[str, Any, Any]:
     for name, value in ("kv_data", kv_data), ("config", config):
         if not isinstance(value, (dict, Mapping)):  # `dict` first: `Mapping` is slow to check
             raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
-    if missing := [key for key in CONFIG_KEYS if key not in config]:
-        raise ValueError(f"config lacks {sorted(missing)}")
+    if not config.keys() >= _REQUIRED_KEYS:
+        raise ValueError(f"config lacks {sorted(_REQUIRED_KEYS - config.keys())}")
     if kv_format is None:
         if not (held := [name for name in TASK_FORMATS if name in kv_data]):
             raise ValueError(f"kv_data must hold one of {TASK_FORMATS}, but holds {list(kv_data)}")
@@ -56,7 +58,7 @@ def _find_equal_length(data: TaskInput, total_kv: int) -> int | None:
         raise ValueError(f"q must have shape (total_q, heads, 576), not {tuple(shape)}")
     require_tensor("qo_indptr", qo_indptr)
     batch = require_tensor("kv_indptr", kv_indptr).numel() - 1
-    for key, value in (("batch_size", batch), ("num_heads", shape[1]), *TASK_DIMENSIONS.items()):
+    for key, value in (("batch_size", batch), ("num_heads", shape[1])) + _FIXED_VALUES:
         if config[key] != value:
             raise ValueError(f"config[{key!r}] is {config[key]!r}, but the tensors need {value}")
     q_len = whole_number("config['q_seq_len']", config["q_seq_len"])

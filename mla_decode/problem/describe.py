@@ -28,7 +28,8 @@ _INDEX_NAMES = {
 }
 
 
-class Variant(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Variant:
     """All that a compiled kernel may depend on. None of it varies with the batch or the lengths."""
 
     torch_device: torch.device
@@ -44,6 +45,9 @@ class Variant(NamedTuple):
     with_lse: bool
     batch_invariant: bool
     shard: tuple[int, int, int] | None
+
+
+shared_variant = functools.cache(Variant)  # so that later caches need only its identity
 
 
 class SourceSizes(NamedTuple):
@@ -213,10 +217,8 @@ def _check_shard(metas: Operands, options: Options, batch: int) -> None:
 
 def describe(prints: tuple[Any, ...], options: Options, has_factors: tuple[bool, bool]) -> Problem:
     """`prints` is the operands' `fingerprint`."""
-    metas = Operands._make([
-        fields and tuple.__new__(TensorMeta, (name, *fields))
-        for name, fields in zip(operand_names(options.addressing), prints, strict=True)
-    ])  # fmt: skip
+    new, names = tuple.__new__, operand_names(options.addressing)  # far quicker than the classes
+    metas = new(Operands, [p and new(TensorMeta, (names[at],) + p) for at, p in enumerate(prints)])
     q = _present(metas.q, "q")
     require_meta(q, _Q_DTYPES, q.device)
     data = _present(metas.kv, "cache data")
@@ -262,10 +264,10 @@ def describe(prints: tuple[Any, ...], options: Options, has_factors: tuple[bool,
         out_strides, out_aligned = _row_strides(metas.out)
 
     causal = options.causal and options.addressing != "topk"
-    dtypes = [meta and meta.dtype for meta in metas]
+    dtypes = [fields and fields[2] for fields in prints]
     dtypes[-1] = (metas.out or q).dtype
-    variant = Variant(
-        q.device, describe_device(q.device), Operands._make(dtypes), heads, kv, extra,
+    variant = shared_variant(
+        q.device, describe_device(q.device), new(Operands, dtypes), heads, kv, extra,
         options.addressing, q_aligned, out_aligned, causal, options.with_lse,
         options.batch_invariant, options.shard if causal else None,
     )  # fmt: skip

@@ -23,9 +23,9 @@ class Choice(NamedTuple):
 def choose(problem: Problem, table: Tuning | None) -> Choice:
     """The table's best entry that suits the call, or else the first kernel that accepts it."""
     backend = problem.options.backend
-    if backend is not None and backend not in BACKENDS:
+    kernels = KERNELS if backend is None else [k for k in KERNELS if backend in k.backends]
+    if not kernels:
         raise ValueError(f"backend must be one of {BACKENDS} or None, not {backend!r}")
-    kernels = [k for k in KERNELS if (backend in k.backends if backend else True)]
     if table is not None:
         for config in tuned_configs(table, problem):
             for kernel in kernels:
@@ -62,8 +62,10 @@ def plan_call(
 ) -> tuple[Problem, Launch, list[tuple[int, int]]]:
     """The list is for `measure_reaches` to fill."""
     problem = describe(prints, options, has_factors)
-    sources = problem.kv, problem.extra
-    if not (problem.total_q and problem.shape.batch and any(s and all(s[:2]) for s in sources)):
+    has_keys = problem.kv.slots and problem.kv.capacity
+    if problem.extra is not None:
+        has_keys = has_keys or (problem.extra.slots and problem.extra.capacity)
+    if not (problem.total_q and problem.shape.batch and has_keys):
         problem.shape = problem.shape._replace(q_len=1, batch=1)
         choose(problem, table)  # for its errors
         return problem, _AttendToNothing(), []

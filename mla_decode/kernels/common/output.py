@@ -59,21 +59,19 @@ def clear_idle_rows(
 ) -> None:  # fmt: skip
     """Give 0 and -inf to the rows that no split writes: those of no sequence, or of an empty one.
 
-    `rows` is (any number, 1) and `columns` is (1, value width). The rest is as for `find_range`.
+    `rows` is (any number, 1) and `columns` is (1, value width). The rest is as for `find_range`,
+    whose cursor says whether there are any such rows.
     """
     program, programs, height = tl.program_id(0), tl.num_programs(0), rows.shape[0]
     each = (batch.size + programs - 1) // programs
-    idle = measure(batch, program * each + near, place, S).steps == 0
     live = count_live(batch, near, far)
-    count = tl.minimum(each, live - program * each)
-    if (count > near.shape[0]) | (tl.max((idle & (near < count)).to(tl.int32), 0) > 0):
-        for sequence in range(program * each, program * each + count):
-            extent = measure(batch, sequence, place, S)
-            stop = tl.where(extent.steps == 0, extent.q_stop, 0) * S.heads
-            _clear_rows(results, extent.q_start * S.heads, stop, height, rows, columns, S)
+    for sequence in range(program * each, tl.minimum(program * each + each, live)):
+        extent = measure(batch, sequence, place, S)
+        stop = tl.where(extent.steps == 0, extent.q_stop, 0) * S.heads
+        _clear_rows(results, extent.q_start * S.heads, stop, height, rows, columns, S)
     if batch.qo_indptr is not None:
-        low = load_clamped(batch.qo_indptr, True, 0, batch.total_q)
-        high = load_clamped(batch.qo_indptr + live, True, low, batch.total_q)
+        low = load_clamped(batch.qo_indptr, 0, batch.total_q)
+        high = load_clamped(batch.qo_indptr + live, low, batch.total_q)
         for after in range(2):
             start = tl.where(after == 1, high, 0) * S.heads + program * height
             stop = tl.where(after == 1, batch.total_q, low) * S.heads

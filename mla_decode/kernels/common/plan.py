@@ -58,15 +58,16 @@ def _arrange(
 ) -> tuple[Queries, Batch, Results]:
     """The one place that orders the arguments. `at` holds pointers."""
     q_strides, kv_sizes, extra_sizes, batch_sizes, out_strides = sizes
-    kv = Source(at.kv, at.kv_scale, factors.kv, at.kv_extents, at.kv_indices, *kv_sizes)
+    new = tuple.__new__  # a third of the time of calling the class
+    kv = new(Source, (at.kv, at.kv_scale, factors.kv, at.kv_extents, at.kv_indices) + kv_sizes)
     extra = None
     if at.extra is not None:
         pointers = at.extra, at.extra_scale, factors.extra, at.extra_extents, at.extra_indices
-        extra = Source(*pointers, *extra_sizes)
+        extra = new(Source, pointers + extra_sizes)
     return (
-        Queries(at.q, at.q_rope, at.q_scale, factors.sm_scale, *q_strides),
-        Batch(kv, extra, at.qo_indptr, at.total_lengths, *batch_sizes),
-        Results(out, lse, at.sink, scratch, *out_strides),
+        new(Queries, (at.q, at.q_rope, at.q_scale, factors.sm_scale) + q_strides),
+        new(Batch, (kv, extra, at.qo_indptr, at.total_lengths) + batch_sizes),
+        new(Results, (out, lse, at.sink, scratch) + out_strides),
     )
 
 
@@ -115,11 +116,13 @@ def stand_in_arguments(variant: Variant, spec: Spec) -> tuple[Any, ...]:
 class Plan:
     """The sizes of one problem's launch."""
 
-    def __init__(self, problem: Problem, tiling: Tiling, partitions: int) -> None:
+    def __init__(
+        self, problem: Problem, tiling: Tiling, partitions: int, most_programs: int = 2**30
+    ) -> None:
         shape, variant = problem.shape, problem.variant
         self.q_blocks = count_q_blocks(problem, tiling)
-        self.partitions = partitions
-        self.programs = partitions * self.q_blocks
+        self.partitions = min(partitions, most_programs // self.q_blocks)
+        self.programs = self.partitions * self.q_blocks
         # The widest tilings always count their blocks, so that a deployment needs few kernels.
         self.many_q_blocks = self.q_blocks > 1 or tiling.block_m >= 64
         rows = 0 if variant.batch_invariant else 2 * self.programs * tiling.block_m
@@ -139,6 +142,6 @@ class Plan:
         self, operands: Operands, factors: Factors, out: Any, lse: Any, scratch: torch.Tensor
     ) -> tuple[Queries, Batch, Results]:
         address = self._address
-        at = Operands._make([None if tensor is None else address(tensor) for tensor in operands])
+        at = tuple.__new__(Operands, [None if t is None else address(t) for t in operands])
         lse = None if lse is None else address(lse)
         return _arrange(at, factors, address(out), lse, address(scratch), self._sizes)

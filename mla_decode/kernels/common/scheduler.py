@@ -49,6 +49,7 @@ class Cursor(NamedTuple):
     steps: tl.tensor  # the whole line's length, at least one step per partition
     sequence: tl.tensor
     sequence_step: tl.tensor  # where that sequence begins
+    idle_tokens: tl.tensor  # of q, in the whole batch: those that no split will write
 
 
 class Split(NamedTuple):
@@ -89,43 +90,41 @@ def find_place(q_blocks: tl.tensor, S: tl.constexpr) -> Place:
 
 
 @triton.jit
-def load_clamped(
-    pointer: tl.tensor, inside: tl.tensor, low: tl.tensor, high: tl.tensor
-) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(pointer, inside, 0), low), high).to(tl.int32)
+def load_clamped(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(pointer), low), high).to(tl.int32)
 
 
 @triton.jit
-def _count_selected(source: Source, token: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _count_selected(source: Source, token: tl.tensor) -> tl.tensor:
     if source.extents is None:
-        count = tl.where(inside, source.capacity, 0)
+        count = token * 0 + source.capacity
     else:
-        count = load_clamped(
-            source.extents + token // source.entry_tokens, inside, 0, source.capacity
-        )
+        count = load_clamped(source.extents + token // source.entry_tokens, 0, source.capacity)
     return count
 
 
 @triton.jit
 def measure(batch: Batch, sequence: tl.tensor, place: Place, S: tl.constexpr) -> Extent:
-    kv, inside, origin = batch.kv, sequence < batch.size, sequence
+    """A sequence beyond the batch has no queries. Masked loads would wait for each other on AMD."""
+    kv, at = batch.kv, tl.minimum(sequence, batch.size - 1)
+    origin = at
     if S.addressing == "topk":
-        first_len = _count_selected(kv, sequence, inside)
+        first_len = _count_selected(kv, at)
     elif S.addressing == "paged":
-        first_len = load_clamped(kv.extents + sequence, inside, 0, kv.capacity)
+        first_len = load_clamped(kv.extents + at, 0, kv.capacity)
     else:
-        origin = load_clamped(kv.extents + sequence, inside, 0, kv.capacity)
-        first_len = load_clamped(kv.extents + sequence + 1, inside, origin, kv.capacity) - origin
+        origin = load_clamped(kv.extents + at, 0, kv.capacity)
+        first_len = load_clamped(kv.extents + at + 1, origin, kv.capacity) - origin
     kv_len = first_len
     if S.extra is not None:
         kv_len = (first_len + (S.block_n - 1)) // S.block_n * S.block_n
-        kv_len += _count_selected(batch.extra, sequence, inside)
+        kv_len += _count_selected(batch.extra, at)
     if batch.qo_indptr is None:
-        q_start = tl.where(inside, sequence * batch.q_len, 0)
-        q_stop = tl.where(inside, q_start + batch.q_len, 0)
+        q_start, q_stop = at * batch.q_len, (at + 1) * batch.q_len
     else:
-        q_start = load_clamped(batch.qo_indptr + sequence, inside, 0, batch.total_q)
-        q_stop = load_clamped(batch.qo_indptr + sequence + 1, inside, q_start, batch.total_q)
+        q_start = load_clamped(batch.qo_indptr + at, 0, batch.total_q)
+        q_stop = load_clamped(batch.qo_indptr + at + 1, q_start, batch.total_q)
+    q_stop = tl.where(sequence < batch.size, q_stop, q_start)
     item_steps = (tl.maximum(kv_len, 0) + (S.block_n - 1)) // S.block_n + 1
     items = tl.maximum((q_stop - q_start) * S.heads - 1, 0) // (S.block_m * place.q_blocks) + 1
     steps = tl.minimum(items.to(tl.int64) * item_steps, _MOST_STEPS).to(tl.int32)
@@ -135,10 +134,9 @@ def measure(batch: Batch, sequence: tl.tensor, place: Place, S: tl.constexpr) ->
 
 @triton.jit
 def _first_fall(batch: Batch, sequences: tl.tensor) -> tl.tensor:
-    inside = sequences < batch.size
-    low = tl.load(batch.qo_indptr + sequences, inside, 0)
-    falls = tl.load(batch.qo_indptr + sequences + 1, inside, 0) < low
-    return tl.min(tl.where(falls, sequences, batch.size), 0)
+    at = tl.minimum(sequences, batch.size - 1)
+    falls = tl.load(batch.qo_indptr + at + 1) < tl.load(batch.qo_indptr + at)
+    return tl.min(tl.where(falls, at, batch.size), 0)
 
 
 @triton.jit
@@ -161,6 +159,13 @@ def _add_steps(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _count_work(extents: Extent, live: tl.tensor) -> tuple:
+    """Each sequence's steps, and the query tokens of all that have any."""
+    steps = tl.where(live, extents.steps, 0)
+    return steps, tl.sum(tl.where(steps > 0, extents.q_stop - extents.q_start, 0), 0)
+
+
+@triton.jit
 def _skip_finished(
     ends: tl.tensor, step: tl.tensor, sequence: tl.tensor, sequence_step: tl.tensor
 ) -> tuple:
@@ -174,13 +179,14 @@ def find_range(
     batch: Batch, place: Place, near: tl.tensor, far: tl.tensor, S: tl.constexpr
 ) -> Cursor:
     """A cursor at the start of this partition's range. The aranges are as for `count_live`."""
-    counts = measure(batch, near, place, S).steps
+    extents = measure(batch, near, place, S)
     live = count_live(batch, near, far)
-    ends = tl.associative_scan(tl.where(near < live, counts, 0), 0, _add_steps)
+    counts, busy = _count_work(extents, near < live)
+    ends = tl.associative_scan(counts, 0, _add_steps)
     used = tl.max(ends, 0)
     for first in range(near.shape[0], live, far.shape[0]):
-        more = tl.where(first + far < live, measure(batch, first + far, place, S).steps, 0)
-        used = _add_steps(used, tl.reduce(more, 0, _add_steps))
+        more, tokens = _count_work(measure(batch, first + far, place, S), first + far < live)
+        used, busy = _add_steps(used, tl.reduce(more, 0, _add_steps)), busy + tokens
     steps, partition, partitions = tl.maximum(used, place.partitions), place[0], place[1]
     each, spare = steps // partitions, steps % partitions  # so that no product can overflow
     start = tl.minimum(partition * each + partition * spare // partitions, used)
@@ -194,7 +200,8 @@ def find_range(
             ends + sequence_step, start, sequence, sequence_step
         )
         scanned += near.shape[0]
-    return Cursor(start, stop, steps, tl.where(start < stop, sequence, batch.size), sequence_step)
+    sequence = tl.where(start < stop, sequence, batch.size)
+    return Cursor(start, stop, steps, sequence, sequence_step, batch.total_q - busy)
 
 
 @triton.jit
@@ -224,7 +231,9 @@ def take_split(
         stop, rows = extent.kv_len, tl.where(start == 0, rows, 0)
     total_len = extent.kv_len
     if S.shard is not None:
-        total_len = load_clamped(batch.total_lengths + sequence, rows > 0, 0, _MOST_STEPS)
+        total_len = load_clamped(
+            batch.total_lengths + tl.minimum(sequence, batch.size - 1), 0, _MOST_STEPS
+        )
     split = Split(
         first_row, rows, start, tl.where(rows > 0, stop, 0), total_len - extent.q_stop,
         item_start, item_stop, extent.origin, extent.first_len,
@@ -233,7 +242,9 @@ def take_split(
     finished = step == cursor.sequence_step + extent.steps
     sequence_step = tl.where(finished, step, cursor.sequence_step)
     sequence += finished.to(tl.int32)
-    return split, Cursor(step, cursor.stop, cursor.steps, sequence, sequence_step)
+    return split, Cursor(
+        step, cursor.stop, cursor.steps, sequence, sequence_step, cursor.idle_tokens
+    )
 
 
 @triton.jit

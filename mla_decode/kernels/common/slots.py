@@ -51,6 +51,9 @@ def _slot_pointers(
     else:
         offsets = (slots // page_size).to(tl.int64) * (page_stride // size)
         offsets += (slots % page_size).to(tl.int64) * (token_stride // size)
+    # Triton 3.6 can take every slot of a page for a multiple of the page size, and load too widely.
+    strides: tl.constexpr = (page_stride | token_stride) // size | 16
+    offsets = tl.multiple_of(offsets, strides & (0 - strides))
     return base.to(tl.pointer_type(TYPE), bitcast=True) + offsets
 
 

@@ -29,24 +29,32 @@ def triton_refusal(device: torch.device, is_gpu: bool) -> str | None:
 
 def usable_sms(problem: Problem) -> int:
     sms = problem.variant.device.sms
-    return min(sms, problem.options.max_sms or sms)
+    return min(sms, problem.options.max_sms) if problem.options.max_sms else sms
 
 
 def count_q_blocks(problem: Problem, tiling: Tiling) -> int:
     """Programs that read the same tokens at the same time, so that all but one find them in L2."""
-    rows = problem.shape.heads * problem.shape.q_len
-    return min(-(-rows // tiling.block_m), MOST_Q_BLOCKS, usable_sms(problem))
+    blocks = -(-problem.shape.heads * problem.shape.q_len // tiling.block_m)
+    return min(blocks, MOST_Q_BLOCKS, usable_sms(problem)) if blocks > 1 else 1
 
 
 class SplitKvKernel(Kernel):
     most_programs_per_sm = 4
 
     def __init__(self) -> None:
-        self.usable_tilings = functools.lru_cache(maxsize=1024)(self._usable_tilings)
+        self.usable_tilings = functools.cache(self._usable_tilings)
+        self.default_tiling = functools.lru_cache(maxsize=4096)(self._default_tiling)
 
     def _usable_tilings(self, variant: Variant) -> Sequence[Tiling]:
         tilings = self.tilings(variant.kv.format.name, variant.device)
         return [tiling for tiling in tilings if self.fits(variant, tiling)]
+
+    def _default_tiling(self, variant: Variant, rows: int) -> Tiling:
+        """The first exact one of those that cover the rows in the fewest, smallest blocks."""
+        return min(
+            self.usable_tilings(variant),
+            key=lambda t: (t.arithmetic != "exact", -(-rows // t.block_m), t.block_m),
+        )
 
     def fits(self, variant: Variant, tiling: Tiling) -> bool:
         return True
@@ -75,11 +83,9 @@ class SplitKvKernel(Kernel):
 
     def default_partitions(self, problem: Problem, tiling: Tiling) -> int:
         batch, kv_len = problem.shape.batch, problem.shape.kv_len
-        programs = self.resident_programs(problem, tiling) * usable_sms(problem)
-        most = min(
-            programs // count_q_blocks(problem, tiling), self.most_partitions(problem, tiling)
-        )
-        most = max(1, min(most, batch * -(-kv_len // tiling.block_n)))
+        per_sm = 1 if problem.options.max_sms else self.resident_programs(problem, tiling)
+        most = per_sm * usable_sms(problem) // count_q_blocks(problem, tiling)
+        most = min(most, batch * -(-kv_len // tiling.block_n)) or 1
         # If lengths are equal, cuts between sequences save combining, which is worth idle SMs.
         for partitions in range(most, most * 9 // 10, -1):
             if partitions % batch == 0 or batch % partitions == 0:
@@ -87,12 +93,9 @@ class SplitKvKernel(Kernel):
         return most
 
     def default_config(self, problem: Problem) -> Config:
-        """The first exact tiling of those that cover the rows in the fewest, smallest blocks."""
         shape, variant = problem.shape, problem.variant
-        rows = shape.heads * (1 if variant.batch_invariant else shape.q_len)
-        tiling = min(
-            self.usable_tilings(variant),
-            key=lambda t: (t.arithmetic != "exact", -(-rows // t.block_m), t.block_m),
+        tiling = self.default_tiling(
+            variant, shape.heads * (1 if variant.batch_invariant else shape.q_len)
         )
         return Config(self.name, tiling, self.default_partitions(problem, tiling))
 

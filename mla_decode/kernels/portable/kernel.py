@@ -192,4 +192,5 @@ def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.cons
     if S.split:
         leave_notes(results, ends, S)
     few_rows, columns = tl.arange(0, 4)[:, None], tl.arange(0, S.value_width)[None, :]
-    clear_idle_rows(results, batch, place, sequences, sequences, few_rows, columns, S)
+    if cursor.idle_tokens > 0:
+        clear_idle_rows(results, batch, place, sequences, sequences, few_rows, columns, S)

@@ -1,9 +1,13 @@
 """Hopper's two kernels, in Gluon with some PTX. The files beside their folders are shared."""
 
+import functools
+from typing import Any
+
 import torch
 
 from ...problem.describe import Problem
 from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
+from ..interface import Config, Launch
 
 
 class HopperKernel(SplitKvKernel):
@@ -23,9 +27,21 @@ class HopperKernel(SplitKvKernel):
             return f"fp16 q on a {kv_format} cache takes two products, and it makes one"
         return super().refusal(problem)
 
+    def load(self) -> tuple[Any, Any]:
+        """Its launch's class and its `Program`. Only now is Triton imported."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        return self.load()
+
+    def prepare(self, problem: Problem, config: Config) -> Launch:
+        launch, program = self._loaded
+        return launch(program, problem, config)
+
 
 def refuse_mixed_caches(problem: Problem) -> str | None:
-    """The consumers cannot tell one cache's tiles from the other's. Two fp8 caches have two scales."""
+    """Tiles of the two caches must look alike, which under two fp8 scales they do not."""
     first, extra = problem.shape.kv_format, problem.shape.extra_format
     if extra is None or extra == first != "fp8":
         return None

@@ -18,7 +18,8 @@ class _Resource(ctypes.Structure):
 
 @functools.cache
 def _driver_and_primary_context(device_index: int) -> tuple[ctypes.CDLL, int | None]:
-    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    """The calls are too short to be worth releasing the interpreter's lock for."""
+    driver, context = ctypes.PyDLL("libcuda.so.1"), ctypes.c_void_p()
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device_index)
     return driver, context.value
 

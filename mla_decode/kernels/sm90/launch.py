@@ -9,7 +9,7 @@ import torch
 from ...problem.call import Factors, Operands
 from ...problem.describe import Problem, Variant
 from ..common.plan import Plan, compiler_options, specify, stand_in_arguments
-from ..common.split_kv import count_q_blocks, usable_sms
+from ..common.split_kv import usable_sms
 from ..interface import Config, Tiling
 from ..triton_compat import TRITON_VERSION, Binary, current_stream
 from .eviction import TRITONS_WITH_POLICY, apply_copy_policy
@@ -41,13 +41,12 @@ def _specialize(program: Program, variant: Variant, tiling: Tiling, many: bool) 
 class CooperativeLaunch:
     def __init__(self, program: Program, problem: Problem, config: Config) -> None:
         assert config.tiling is not None
-        most = min(usable_sms(problem) // count_q_blocks(problem, config.tiling), _MOST_PARTITIONS)
-        self.plan = Plan(problem, config.tiling, min(config.partitions, most))
+        partitions = min(config.partitions, _MOST_PARTITIONS)
+        self.plan = Plan(problem, config.tiling, partitions, usable_sms(problem))
         key = problem.variant, config.tiling, self.plan.many_q_blocks
         if (binary := _BINARIES.get((config.kernel, key))) is None:
             binary = _BINARIES[config.kernel, key] = _specialize(program, *key)
         self.binaries, self._recipe = (binary,), (program, problem, config)
-        self._launcher: Callable[..., Any] | None = None
         self._on_fewer_sms: dict[int, CooperativeLaunch] = {}
 
     def _capped(self, sms: int) -> "CooperativeLaunch":
@@ -62,8 +61,6 @@ class CooperativeLaunch:
         stream = current_stream(device_index)
         if (sms := sms_of_stream(device_index, stream)) is not None and sms < plan.programs:
             return self._capped(sms)(operands, factors, out, lse)
-        if self._launcher is None:
-            self._launcher = self.binaries[0].launcher((plan.programs, 1, 1))
-        scratch = plan.new_scratch(out)
+        scratch, binary = plan.new_scratch(out), self.binaries[0]
         arguments = plan.arguments(operands, factors, out, lse, scratch)
-        self._launcher(*arguments, self.binaries[0].stand_ins[-1], stream=stream)
+        binary.launch_on(stream, plan.programs, *arguments, binary.stand_ins[-1])

@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ..common.arguments import Batch, Queries, Source
+from ..common.arguments import Batch, Queries, Results, Source
+from ..common.output import clear_idle_rows
 from ..common.scheduler import (
     Span,
     Split,
@@ -32,14 +33,6 @@ _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_g
 def _by_tokens(block_n: int) -> gl.BlockedLayout:
     """For (blocks, block_n) scales: a thread to a token."""
     return gl.BlockedLayout([4, 1], [1, 32], [128 // block_n, block_n // 32], [0, 1])
-
-
-@gluon.jit
-def sequence_vectors() -> tuple:
-    """For the scheduler. Every warp measures all of the first sequences, which spares barriers."""
-    near: gl.constexpr = gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
-    far: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return gl.arange(0, _NEAR_SEQUENCES, near), gl.arange(0, 512, far)
 
 
 @gluon.jit
@@ -161,10 +154,14 @@ def _copy_tiles(
 
 
 @gluon.jit
-def produce(queries: Queries, batch: Batch, pipeline: Pipeline, S: gl.constexpr) -> None:
+def produce(
+    queries: Queries, batch: Batch, results: Results, pipeline: Pipeline, S: gl.constexpr
+) -> None:
     gl.static_assert(gl.num_warps() == PRODUCER_WARPS)
     place = find_place(batch.q_blocks, S)
-    near, far = sequence_vectors()
+    # Every warp measures all of the first sequences, which spares them barriers.
+    near = gl.arange(0, _NEAR_SEQUENCES, gl.BlockedLayout([2], [32], [PRODUCER_WARPS], [0]))
+    far = gl.arange(0, 512, gl.BlockedLayout([1], [32], [PRODUCER_WARPS], [0]))
     cursor = find_range(batch, place, near, far, S)
     if S.evict_first:
         tile_bytes: gl.constexpr = S.block_n * 2 * 576 // planes_of(S.kv.latent)
@@ -193,5 +190,11 @@ def produce(queries: Queries, batch: Batch, pipeline: Pipeline, S: gl.constexpr)
         step = _copy_tiles(pipeline, step, batch.kv, span, entries, S.kv, S)
         if S.extra is not None:
             step = _copy_tiles(pipeline, step, batch.extra, second, second_entries, S.extra, S)
+
+    whole_lines: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [PRODUCER_WARPS, 1], [1, 0])
+    rows = gl.arange(0, PRODUCER_WARPS, gl.SliceLayout(1, whole_lines))[:, None]
+    columns = gl.arange(0, S.value_width, gl.SliceLayout(0, whole_lines))[None, :]
+    if cursor.idle_tokens > 0:  # meanwhile the consumers work on
+        clear_idle_rows(results, batch, place, near, far, rows, columns, S)
     async_copy.commit_group()
     async_copy.wait_group(0)

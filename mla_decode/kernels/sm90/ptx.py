@@ -104,3 +104,10 @@ def warp_uniform(value: gl.tensor) -> gl.tensor:
     """Tell ptxas that a warp agrees on `value`, so what follows from it uses uniform registers."""
     asm: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
     return gl.inline_asm_elementwise(asm, "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def warp_number() -> gl.tensor:
+    """Within its warpgroup. Unlike any other scalar, this differs from warp to warp."""
+    asm: gl.constexpr = "{ .reg .b32 thread; mov.u32 thread, %tid.x; bfe.u32 $0, thread, 5, 2; }"
+    return gl.inline_asm_elementwise(asm, "=r", [], gl.int32, False, 1)

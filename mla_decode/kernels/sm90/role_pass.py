@@ -14,7 +14,10 @@ _KERNEL = re.compile(
     r"(?P<hoisted>\n\$L__BB0_1:.*?)\n\$L__BB0_\d+:.*?\.branchtargets(?P<roles>.*?);",
     re.DOTALL,
 )
-_PURE = re.compile(r"^\t(?:ld\.param|mov|and|or|xor|sh[lr]|bfe|add|sub|mul|mad|setp|selp|cvt|neg|max|min)\..*;$", re.M)
+_PURE = re.compile(
+    r"^\t(?:ld\.param|mov|and|or|xor|sh[lr]|bfe|add|sub|mul|mad|setp|selp|cvt|neg|max|min)\..*;$",
+    re.M,
+)
 
 
 def separate_roles(ptx: str) -> str:

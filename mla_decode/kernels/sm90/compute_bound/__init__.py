@@ -1,10 +1,11 @@
 """Hopper's kernel for many query rows, where the tensor cores set the time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ....core.device import Device
 from ....problem.describe import Problem
-from ...interface import Config, Launch, Tiling
+from ...interface import Tiling
 from .. import HopperKernel, refuse_mixed_caches
 
 _16_BIT_TILINGS = Tiling(32, 64, 4, 5), Tiling(32, 64, 4, 4)
@@ -25,7 +26,7 @@ class ComputeBoundKernel(HopperKernel):
             return ()
         return _16_BIT_TILINGS if kv_format in ("bf16", "fp16") else _NARROW_TILINGS
 
-    def prepare(self, problem: Problem, config: Config) -> Launch:
+    def load(self) -> tuple[Any, Any]:
         from ...triton_compat import TRITON_VERSION
         from ..launch import CooperativeLaunch, Program
         from ..role_pass import TRITONS_WITH_ROLE_PASS, separate_roles
@@ -35,4 +36,4 @@ class ComputeBoundKernel(HopperKernel):
         program = Program(compute_bound_kernel, registers=128, bf16_partials=True)
         if TRITON_VERSION in TRITONS_WITH_ROLE_PASS:
             program = program._replace(ptx_pass=separate_roles)
-        return CooperativeLaunch(program, problem, config)
+        return CooperativeLaunch, program

@@ -10,12 +10,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ...common.arguments import Batch, Results
 from ...common.combine import lay_out_partials
-from ...common.output import clear_idle_rows, out_pointers
+from ...common.output import out_pointers
 from ...common.scheduler import SplitGroup, find_place
 from ..combine_ends import combine_ends
 from ..pipeline import Pipeline, await_full, q_rows_per_stage, read_fields, release
 from ..planes import SHORTFALL, from_planes, is_narrow, planes_of, unpack
-from ..producer import sequence_vectors
 from ..ptx import grid_barrier_phase
 from .mailbox import (
     FINISH,
@@ -169,14 +168,6 @@ def accumulate(
     batch: Batch, results: Results, pipeline: Pipeline, mailbox: Mailbox, HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
-    if HALF == 0:
-        near, far = sequence_vectors()
-        by_rows: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
-        few_rows = gl.arange(0, 4, gl.SliceLayout(1, by_rows))[:, None]
-        columns = gl.arange(0, S.value_width, gl.SliceLayout(0, by_rows))[None, :]
-        place = find_place(batch.q_blocks, S)
-        clear_idle_rows(results, batch, place, near, far, few_rows, columns, S)
-
     step, message, more, phase = 0, 0, 1, grid_barrier_phase()
     while more != 0:
         for _ in range(S.block_m // q_rows_per_stage(S)):
@@ -200,7 +191,9 @@ def accumulate(
         acc = _scale_rows(acc, mailbox, message & 1, S)
         to = Destination(*read_fields(mailbox.notes.index(message & 1), 4))
         if to.is_partial != 0:
-            _store_acc(results, lay_out_partials(results, S).acc, to.first_row, to.rows, acc, HALF, S)
+            _store_acc(
+                results, lay_out_partials(results, S).acc, to.first_row, to.rows, acc, HALF, S
+            )
         else:
             _store_acc(results, None, to.first_row, to.rows, acc, HALF, S)
         message, more = message + 1, to.more

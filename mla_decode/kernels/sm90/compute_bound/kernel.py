@@ -22,8 +22,8 @@ def compute_bound_kernel(queries: Queries, batch: Batch, results: Results, S: gl
             (score, (queries, batch, results, pipeline, mailbox, S)),
             (accumulate, (batch, results, pipeline, mailbox, gl.constexpr(0), S)),
             (accumulate, (batch, results, pipeline, mailbox, gl.constexpr(1), S)),
-            (produce, (queries, batch, pipeline, S)),
+            (produce, (queries, batch, results, pipeline, S)),
         ],
         [4, 4, PRODUCER_WARPS],
-        [168, 168, 40] if is_narrow(S) else [160, 160, 48],
+        [168, 168, 40] if is_narrow(S) else [160, 160, 40],
     )

@@ -57,22 +57,27 @@ def _take_q(
     S: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Consume Q's stages. Returns the next step, and any of Q that stays in registers."""
-    held = ()
-    if not is_narrow(S):
-        state.scale.store(gl.full([S.block_m], 0, gl.float32, ONE_EACH) + scale)
-    for first in gl.static_range(0, S.block_m, q_rows_per_stage(S)):
-        await_full(pipeline, step, S)
-        if is_narrow(S):
+    if is_narrow(S):
+        held = ()
+        for first in gl.static_range(0, S.block_m, q_rows_per_stage(S)):
+            await_full(pipeline, step, S)
             for some in gl.static_range(0, q_rows_per_stage(S), _Q_ROWS_AT_ONCE):
+                stage = step % S.stages
                 descale = stage_q(
-                    pipeline, step % S.stages, some, first + some, _Q_ROWS_AT_ONCE, Q_TYPE, None, S
+                    pipeline, stage, some, first + some, _Q_ROWS_AT_ONCE, Q_TYPE, None, S
                 )
                 state.scale.slice(first + some, _Q_ROWS_AT_ONCE).store(descale * scale)
-        else:
-            held = take_16_bit_q(pipeline, step % S.stages, held, first // 32, S)
+            hopper.fence_async_shared()
+            release(pipeline.empty, step)
+            step += 1
+    else:
+        state.scale.store(gl.full([S.block_m], 0, gl.float32, ONE_EACH) + scale)
+        await_full(pipeline, step + 1, S)
+        held = take_16_bit_q(pipeline, step, S)
         hopper.fence_async_shared()
         release(pipeline.empty, step)
-        step += 1
+        release(pipeline.empty, step + 1)
+        step += 2
     return step, held
 
 

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ..pipeline import Columns, Pipeline, q_columns_in_registers, restate
 from ..planes import load_key_scale, planes_of, scales_scores, unpack
+from ..ptx import warp_number
 from .mailbox import Mailbox, post, warpgroup_layout
 
 _POST_AT_COLUMN = gl.constexpr(384)
@@ -17,27 +18,27 @@ _ROWS_16_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def take_16_bit_q(
-    pipeline: Pipeline, stage: gl.tensor, held: gl.tuple, HALF: gl.constexpr, S: gl.constexpr
-) -> tuple:
-    """Half of Q's rows: its first columns join `held`, 64 at a time, and the rest go to buffers."""
-    words = pipeline.latent.words.index(stage)
+def take_16_bit_q(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> tuple:
+    """From the two stages at `step`, 32 rows each, into buffers. Returns the first columns instead.
+
+    Those stay in registers, 64 at a time. Each pair of warps loads its own rows, from its own stage.
+    """
     in_registers: gl.constexpr = q_columns_in_registers(S.kv.latent, S)
+    for half in gl.static_range(2):
+        stage = (step + half) % S.stages
+        rest = pipeline.latent.words.index(stage).slice(in_registers, 512 - in_registers, 1)
+        pipeline.latent.q.index(0).slice(32 * half, 32).store(rest.load(_ROWS_16_BYTES))
+        if S.kv.rope is not None:
+            rope = pipeline.rope.words.index(stage).load(_ROWS_16_BYTES)
+            pipeline.rope.q.index(0).slice(32 * half, 32).store(rope)
+    words = pipeline.latent.words.index((step + warp_number() // 2) % S.stages)
     operand: gl.constexpr = gl.DotOperandLayout(0, warpgroup_layout(S.block_n), 2)
-    halves = gl.zeros([64, 64], words.dtype, operand).reshape([2, 32, 64])
-    is_second = gl.arange(0, 64, gl.SliceLayout(1, operand))[:, None] >= 32
-    taken = ()
+    halves, held = gl.zeros([64, 64], words.dtype, operand).reshape([2, 32, 64]), ()
     for first in gl.static_range(0, in_registers, 64):
         part = words.slice(first, 64, 1).load(gl.SliceLayout(0, halves.type.layout))
         part, _ = gl.broadcast(gl.expand_dims(part, 0), halves)
-        part = gl.convert_layout(part.reshape([64, 64]), operand, assert_trivial=True)
-        taken += (gl.where(is_second, part, held[first // 64]) if HALF == 1 else part,)
-    rest = words.slice(in_registers, 512 - in_registers, 1).load(_ROWS_16_BYTES)
-    pipeline.latent.q.index(0).slice(32 * HALF, 32).store(rest)
-    if S.kv.rope is not None:
-        rope = pipeline.rope.words.index(stage).load(_ROWS_16_BYTES)
-        pipeline.rope.q.index(0).slice(32 * HALF, 32).store(rope)
-    return taken
+        held += (gl.convert_layout(part.reshape([64, 64]), operand, assert_trivial=True),)
+    return held
 
 
 @gluon.jit

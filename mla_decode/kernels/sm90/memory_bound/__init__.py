@@ -1,16 +1,17 @@
 """Hopper's kernel for few query rows, where reading the cache sets the time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ....core.device import Device
-from ....problem.describe import Problem, Variant
+from ....problem.describe import Problem
 from ...common.split_kv import usable_sms
-from ...interface import Config, Launch, Tiling
+from ...interface import Tiling
 from .. import HopperKernel, refuse_mixed_caches
 
 # The default for each number of rows comes first.
 _16_BIT_TILINGS = Tiling(64, 16, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 64, 8, 2)
-_SCALED_FP8_TILINGS = Tiling(128, 16, 8, 2), Tiling(64, 16, 8, 2), Tiling(128, 32, 8, 2)
+_SCALED_FP8_TILINGS = Tiling(64, 16, 8, 2), Tiling(128, 16, 8, 2), Tiling(128, 32, 8, 2)
 _4_BIT_TILINGS = Tiling(128, 16, 8, 2), Tiling(128, 16, 8, 4), Tiling(128, 32, 8, 3)
 _TILINGS = {
     "bf16": _16_BIT_TILINGS,
@@ -20,7 +21,7 @@ _TILINGS = {
     "v3.2": _SCALED_FP8_TILINGS,
     "v3.2-no-rope": _SCALED_FP8_TILINGS,
     "v4": _SCALED_FP8_TILINGS,
-    "v4.1-fp8": _SCALED_FP8_TILINGS,
+    "v4.1-fp8": (Tiling(128, 16, 8, 2), Tiling(64, 32, 8, 2)),  # with room for a second Q
     "v4.1-fp4": _4_BIT_TILINGS,
 }
 
@@ -37,10 +38,6 @@ class MemoryBoundKernel(HopperKernel):
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
         return _TILINGS.get(kv_format, ()) if device.arch == "sm_90" else ()
 
-    def fits(self, variant: Variant, tiling: Tiling) -> bool:
-        mixed = variant.extra is not None and variant.extra.format is not variant.kv.format
-        return not mixed or tiling.block_n == 128
-
     def default_partitions(self, problem: Problem, tiling: Tiling) -> int:
         shape, sms = problem.shape, usable_sms(problem)
         # Half of an H100's SMs can read a 16-bit cache at full speed. So a short call gains from a
@@ -50,8 +47,8 @@ class MemoryBoundKernel(HopperKernel):
             return shape.batch
         return super().default_partitions(problem, tiling)
 
-    def prepare(self, problem: Problem, config: Config) -> Launch:
+    def load(self) -> tuple[Any, Any]:
         from ..launch import CooperativeLaunch, Program
         from .kernel import memory_bound_kernel
 
-        return CooperativeLaunch(Program(memory_bound_kernel, registers=168), problem, config)
+        return CooperativeLaunch, Program(memory_bound_kernel, registers=168)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ...common.arguments import Batch, Queries, Results
 from ...common.combine import lay_out_partials, no_ends, note_end, partial_row, store_stats
-from ...common.output import clear_idle_rows, finish_rows, load_sinks
+from ...common.output import finish_rows, load_sinks
 from ...common.scheduler import Split, extra_span, find_group, find_place
 from ...common.slots import load_cache_scale
 from ...common.softmax import (
@@ -27,7 +27,7 @@ from ..pipeline import (
     release,
 )
 from ..planes import SHORTFALL, from_planes, keys_fall_short, planes_of, to_planes, words_of
-from ..producer import prefetch_extents, prefetch_guess, produce, sequence_vectors
+from ..producer import prefetch_extents, prefetch_guess, produce
 from ..ptx import grid_barrier_phase, warp_uniform
 from ..stage_q import stage_q
 from .products import add_values, hold_q, product_layout, tile_scores
@@ -152,11 +152,6 @@ def _consume(
     cache_scale, score_scale = load_cache_scale(batch.kv, S.kv), load_score_scale(queries)
     phase = grid_barrier_phase() if S.split else place.partition
     prefetch_guess(queries, batch, S)
-    near, far = sequence_vectors()
-    by_rows: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [S.warps, 1], [1, 0])
-    few_rows = gl.arange(0, S.warps, gl.SliceLayout(1, by_rows))[:, None]
-    columns = gl.arange(0, S.value_width, gl.SliceLayout(0, by_rows))[None, :]
-    clear_idle_rows(results, batch, place, near, far, few_rows, columns, S)
 
     step, more, ends = 0, 1, no_ends(place)
     while more != 0:
@@ -213,7 +208,7 @@ def memory_bound_kernel(queries: Queries, batch: Batch, results: Results, S: gl.
     gl.warp_specialize(
         [
             (_consume, (queries, batch, results, pipeline, S)),
-            (produce, (queries, batch, pipeline, S)),
+            (produce, (queries, batch, results, pipeline, S)),
         ],
         [PRODUCER_WARPS],
         [_PRODUCER_REGISTERS],
