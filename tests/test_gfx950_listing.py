@@ -9,6 +9,8 @@ from cases import ADDRESSINGS, TASK_FORMATS
 from emulator.operands import registers
 from gfx950_figures import is_tile_load, measure
 
+from mla_decode.kernels.triton_compat import TRITON_VERSION
+
 pytestmark = pytest.mark.emulated("gfx950")
 
 MOST_PER_64_TOKENS = {"fp8": 420, "bf16": 510, "mxfp4": 600}
@@ -42,13 +44,14 @@ def test_the_steady_loop(kv_format, addressing, index_dtype):
     assert len(loads) * 16 * 256 == found.block_n * TOKEN_BYTES[kv_format]
 
     assert not any("vmcnt(0)" in instruction.text for instruction in found.step)
-    since, in_flight = zip(*_waits(found.step), strict=True)
-    assert min(in_flight) == len(loads), "a whole tile stays requested"
-    assert min(since) >= 0.9 * sum("mfma" in name for name in opcodes), "each load has a step"
+    if TRITON_VERSION == (3, 6):  # the leaderboard's; later ones wait sooner for indices and scales
+        since, in_flight = zip(*_waits(found.step), strict=True)
+        assert min(in_flight) == len(loads), "a whole tile stays requested"
+        assert min(since) >= 0.9 * sum("mfma" in name for name in opcodes), "each load has a step"
 
     assert found.count("vgpr_spill_count") == found.count("private_segment_fixed_size") == 0
     assert not [name for name in opcodes if name.startswith(("ds_write", "v_writelane"))]
-    assert len(found.before_loads) <= 1000 and len(found.after_loop) <= 1000
+    assert len(found.before_loads) <= 950 and len(found.after_loop) <= 800
 
 
 def _named(text):
@@ -60,18 +63,19 @@ def _named(text):
 def test_the_assembly_keeps_its_distance_from_matrix_instructions(addressing):
     """The compiler leaves these hazards to whoever writes assembly, and the emulator has none.
 
-    A matrix instruction may read a result after two wait states. Its own accumulator may be
-    overwritten after eight.
+    A matrix instruction of four passes may read a vector result after 2 wait states. Its addend
+    may be overwritten after 3, and its own result after 8.
     """
-    clock, converted, accumulated = 0, {}, {}
+    clock, readable, writable = 0, {}, {}
     for opcode, operands, _, text in measure("mxfp4", addressing).step * 2:
+        clock += 1 + (int(operands[0]) if opcode == "s_nop" else 0)
         if opcode == "v_cvt_scalef32_pk_bf16_fp4":
             (target,) = _named(operands[0])
-            assert clock - accumulated.get(target, -9) > 8, text
-            converted[target] = clock
+            assert clock > writable.get(target, 0), text
+            readable[target] = clock + 2
         elif "mfma" in opcode:
-            read = _named(operands[1]) | _named(operands[2])
-            assert all(clock - converted.get(register, -3) > 2 for register in read), text
-            accumulated |= dict.fromkeys(_named(operands[0]) | _named(operands[3]), clock)
-        clock += 1 + (int(operands[0]) if opcode == "s_nop" else 0)
-    assert converted and accumulated
+            factors = _named(operands[1]) | _named(operands[2])
+            assert all(clock > readable.get(register, 0) for register in factors), text
+            for operand, states in (operands[3], 3), (operands[0], 8):
+                writable |= {n: max(writable.get(n, 0), clock + states) for n in _named(operand)}
+    assert readable and writable

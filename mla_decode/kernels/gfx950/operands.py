@@ -5,17 +5,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
+from ..triton_compat import TRITON_VERSION
 from .layouts import WAVES, column_range, mfma_layout, row_major, spread, token_major
 
-# A word of eight codes and their scale give four pairs of bf16; op_sel picks the byte. A matrix
-# instruction must not read a result for two cycles, and the compiler adds no wait after assembly.
-_WIDEN_FP4 = gl.constexpr("""
+# A word of eight codes and their scale give four pairs of bf16; op_sel picks the byte. The
+# compiler keeps no assembly apart from matrix instructions. These must not read a result for two
+# cycles, and go on reading their addends for three, which Triton after 3.6 puts in these registers.
+_WIDEN_FP4 = gl.constexpr(
+    "s_nop 2" * (TRITON_VERSION > (3, 6))
+    + """
 v_cvt_scalef32_pk_bf16_fp4 $0, $4, $5
 v_cvt_scalef32_pk_bf16_fp4 $1, $4, $5 op_sel:[1,0,0]
 v_cvt_scalef32_pk_bf16_fp4 $2, $4, $5 op_sel:[0,1,0]
 v_cvt_scalef32_pk_bf16_fp4 $3, $4, $5 op_sel:[1,1,0]
-s_nop 1
-""")
+s_nop 1"""
+)
 
 
 @triton.constexpr_function
