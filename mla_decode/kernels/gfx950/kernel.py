@@ -144,4 +144,5 @@ def gfx950_kernel(queries: Queries, batch: Batch, results: Results, S: gl.conste
 
     async_copy.wait_group(0)
     leave_notes(results, ends, S)
-    clear_idle_rows(results, batch, place, sequences, sequences, rows[:, None], columns, S)
+    if cursor.idle_tokens > 0:
+        clear_idle_rows(results, batch, place, sequences, sequences, rows[:, None], columns, S)

@@ -41,3 +41,10 @@ def column_range(WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
 def spread(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     """(waves, tokens) values in another layout. Unlike a conversion, a gather stays out of LDS."""
     return gl.gather(values, wave_range(values.shape[1], 0, LAYOUT), 1)
+
+
+@gluon.jit
+def as_rows(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """A tile's flat values as (waves, tokens, 1), if they lie in this 3-D layout already."""
+    values = values.reshape(WAVES, values.shape[0] // WAVES)
+    return gl.convert_layout(values, gl.SliceLayout(2, LAYOUT), True)[:, :, None]

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
 from ..common.arguments import Source
 from ..common.slots import code_pointers
-from .layouts import LANE_PER_TOKEN, WAVES, column_range, row_major, spread, wave_range
+from .layouts import LANE_PER_TOKEN, WAVES, as_rows, column_range, row_major, spread, wave_range
 
 # Half rows of accumulators, with the tiles' padding between them so that rows differ in bank.
 _HALF_ROWS = [[0, 0, 2**bit] for bit in range(8)] + [[0, 2**bit, 0] for bit in range(4)]
@@ -65,11 +65,12 @@ def _request_section(
     """With no mask: that could branch around a load which `wait_group` then counts on."""
     run: gl.constexpr = 128 // place.dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = row_major(1, run, place.shape[2] // run)
-    slots = spread(slots, gl.SliceLayout(2, LAYOUT))[:, :, None]
+    slots = spread(slots, gl.SliceLayout(2, LAYOUT))
     columns = column_range(place.shape[2], LAYOUT)
-    codes = code_pointers(source.data, slots, S.kv, C, place.dtype) + columns
+    rows = code_pointers(source.data, slots.reshape(S.block_n), S.kv, C, place.dtype)
     zeros = zeros.to(gl.pointer_type(place.dtype), bitcast=True) + columns % run
-    codes = gl.multiple_of(gl.where(slots < 0, zeros, codes), [1, 1, 16])
+    codes = gl.where(slots[:, :, None] < 0, zeros, as_rows(rows, LAYOUT) + columns)
+    codes = gl.multiple_of(codes, [1, 1, 16])
     async_copy.global_load_to_shared(place, codes, cache_modifier=".cg" if S.non_temporal else "")
 
 

@@ -8,7 +8,16 @@ from triton.experimental.gluon import language as gl
 from ..common.arguments import Source
 from ..common.scheduler import Span
 from ..common.slots import find_slots, load_entries, scale_pointers
-from .layouts import LANE_PER_TOKEN, WAVES, column_range, row_major, spread, token_major, wave_range
+from .layouts import (
+    LANE_PER_TOKEN,
+    WAVES,
+    as_rows,
+    column_range,
+    row_major,
+    spread,
+    token_major,
+    wave_range,
+)
 from .ring import Ring, request_tile
 
 
@@ -27,9 +36,9 @@ def _load_run_scales(
     source: Source, slots: gl.tensor, RUN: gl.constexpr, LAYOUT: gl.constexpr, C: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    slots = gl.maximum(spread(slots, gl.SliceLayout(2, LAYOUT)), 0)[:, :, None]
+    slots = gl.maximum(spread(slots, gl.SliceLayout(2, LAYOUT)), 0).reshape(S.block_n)
     blocks = column_range(C.width // RUN, LAYOUT) * RUN // C.block
-    return gl.load(scale_pointers(source, slots, S.kv, C) + blocks).to(gl.int32)
+    return gl.load(as_rows(scale_pointers(source, slots, S.kv, C), LAYOUT) + blocks).to(gl.int32)
 
 
 @gluon.jit
