@@ -38,8 +38,8 @@ def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> collec
             loops.append(
                 collections.Counter(m[1] for text in body if (m := re.match(opcode, text)))
             )
-    matrix = [loop for loop in loops if any(re.search("mfma|HG?MMA", name) for name in loop)]
-    return min(matrix, key=lambda loop: loop.total())
+    matrix = [loop for loop in loops if any(re.search("mfma|wmma|MMA", name) for name in loop)]
+    return min(matrix, key=lambda loop: loop.total(), default=collections.Counter())
 
 
 def _number(pattern: str, text: str) -> int:
@@ -61,7 +61,11 @@ def figures_of(compiled: Any) -> Figures:
             usage = subprocess.check_output(
                 [tools.cuobjdump.path, "-res-usage", cubin.name], text=True
             )
-        patterns = r"(\.L_x_\d+):", r"BRA .*\((\.L_x_\d+)\)", r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)"
+        patterns = (
+            r"(\.L_x_\d+):",
+            r"BRA\b.*\((\.L_x_\d+)\)",
+            r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)",
+        )
         registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
     loop = _tile_loop(text.splitlines(), *patterns)
     return Figures(

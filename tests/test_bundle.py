@@ -34,10 +34,14 @@ def _full_table(name="AMD Instinct MI355X"):
     for kv_format in TASK_FORMATS:
         configs = [Config("aiter", None, 8)] * (kv_format == "fp8")
         configs += [
-            Config(k.name, t, 256) for k in KERNELS for t in k.tilings(kv_format, device)[-1:]
+            Config(k.name, t, 256)
+            for k in KERNELS
+            for t in [t for t in k.tilings(kv_format, device) if t.block_m == 16][-1:]
         ]
         shapes = [Shape(kv_format, 16, 1, *shape) for shape in BENCHMARK_SHAPES]
-        entries += [Entry(shape, config, 123.45) for shape in shapes for config in configs]
+        for shape in shapes:  # the Triton kernels win by turns, behind aiter
+            turn = [0, 1 + shape.batch % 3, 2.5][-len(configs) :]
+            entries += [Entry(shape, c, 123.45 + t) for c, t in zip(configs, turn, strict=True)]
     return TuningTable(device, entries)
 
 

@@ -11,6 +11,8 @@ from benchmarks.offline import example_problem
 from mla_decode.api import compiling
 from mla_decode.kernels import interface
 from mla_decode.kernels.common.arguments import Batch, Queries, Results
+from mla_decode.kernels.sm90.role_pass import TRITONS_WITH_ROLE_PASS
+from mla_decode.kernels.triton_compat import TRITON_VERSION
 from mla_decode.runtime import dispatch
 from mla_decode.runtime.registry import KERNELS
 
@@ -38,10 +40,14 @@ def _sized(problem, batch, kv_len, q_len=1):
         ("gfx950", "fp8", 16, 4, 1024, "gfx950", (128, 16, 4, 2, "exact", True), 32),
         ("gfx950", "mxfp4", 32, 64, 8192, "gfx950", (128, 16, 4, 2, "exact", False), 128),
         ("gfx942", "fp8_fnuz", 16, 64, 8192, "portable", (32, 16, 4, 2), 576),
-        ("sm_80", "bf16", 16, 64, 8192, "portable", (32, 16, 4, 2), 216),
+        ("sm_80", "bf16", 16, 64, 8192, "portable", (32, 16, 4, 3), 216),
+        ("sm_100", "fp8", 128, 64, 8192, "portable", (64, 32, 8, 3), 37),
+        ("gfx1100", "fp8", 16, 64, 8192, "portable", (16, 16, 16, 1), 48),
     ],
 )
 def test_default_settings(arch, kv_format, heads, batch, kv_len, kernel, tiling, partitions):
+    if kernel == "hopper-wide" and TRITON_VERSION not in TRITONS_WITH_ROLE_PASS:
+        pytest.skip("this Triton does not get the wide kernel")
     problem = _sized(example_problem(arch, kv_format, heads=heads), batch, kv_len)
     assert dispatch.choose(problem, None).config == (kernel, interface.Tiling(*tiling), partitions)
 

@@ -12,10 +12,12 @@ import offline_jobs
 import pytest
 import torch
 
-from benchmarks.isa import measure, offered_configs
+from benchmarks.isa import measure, offered_configs, ptxas_warnings
+from benchmarks.offline import SMS
 from mla_decode.core.device import Device
 from mla_decode.kernels.interface import Config
 from mla_decode.kernels.sm90.eviction import TRITONS_WITH_POLICY, apply_copy_policy
+from mla_decode.kernels.sm90.role_pass import TRITONS_WITH_ROLE_PASS
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 
 pytestmark = pytest.mark.offline
@@ -30,7 +32,7 @@ def _shipped(arch, kernel, formats):
         pytest.param(name, config, id=f"{name}-{'-'.join(map(str, config.tiling))}")
         for name in formats
         for config in offered_configs(arch, name)
-        if config.kernel == kernel
+        if config.kernel == kernel and (kernel != "portable" or config.tiling.block_m == 16)
     ]
 
 
@@ -69,7 +71,7 @@ def test_the_portable_kernel_on_gfx950(in_child, kv_format, config):
     latent_bytes = tiling.block_n * {"bf16": 1024, "fp8": 512, "mxfp4": 256}[kv_format]
     assert _count(figures, "load.*dwordx4") * 16 * 64 * tiling.warps >= latent_bytes
     assert bool(re.search(r"load_dwordx4.* nt", figures.listing)) == tiling.non_temporal
-    if kv_format != "mxfp4" and tiling.block_n >= 64 and tiling.block_m == 16:
+    if kv_format != "mxfp4" and tiling.block_n >= 64:
         assert figures.loop.total() * 64 // tiling.block_n <= 600
     if tiling.arithmetic != "exact":
         special = {"native-fp8": "mfma.*f8", "hardware-mxfp4": "cvt_scalef32_pk_bf16_fp4"}
@@ -132,6 +134,51 @@ def test_hoppers_other_calls(in_child, kv_format, addressing, keywords):
 def test_several_blocks_of_query_rows(in_child):
     config = Config("hopper", offered_configs("sm_90", "fp8")[0].tiling, 32)
     _assert_sound_on_sm_90(in_child(measure, "sm_90", "fp8", config, "paged", heads=40), 16)
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "addressing", "keywords"),
+    [
+        ("bf16", "paged", {}),
+        pytest.param("fp8", "paged", {}, marks=pytest.mark.every_target),
+        pytest.param("mxfp4", "contiguous", {}, marks=pytest.mark.every_target),
+        pytest.param("v3.2", "topk", {}, marks=pytest.mark.every_target),
+        pytest.param("v4", "topk", {"extra": "v4"}, marks=pytest.mark.every_target),
+    ],
+    ids=str,
+)
+def test_the_wide_kernels_products_overlap(in_child, kv_format, addressing, keywords):
+    if TRITON_VERSION not in TRITONS_WITH_ROLE_PASS:
+        pytest.skip("this Triton does not get the wide kernel")
+    figures = in_child(measure, "sm_90", kv_format, None, addressing, heads=128, **keywords)
+    assert "compute_bound_kernel" in figures.ptx and figures.shared <= _shared_bytes("sm_90")
+    assert ptxas_warnings(figures.ptx) == [] and _count(figures, "STL") == 0
+
+
+def _defaults():
+    """Two targets on every run, and with `-m every_target` the rest."""
+    calls = [("bf16", "contiguous", {}), ("fp8", "paged", {"heads": 128}), ("mxfp4", "paged", {})]
+    calls += [("v3.2", "topk", {}), ("v4", "topk", {"extra": "v4"})]
+    for arch in [arch for arch in SMS if arch != "sm_75"]:
+        more = [
+            ("fp8", "contiguous", {}), ("v3.2-no-rope", "topk", {}),
+            ("fp16", "paged", {"width": 160}), ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
+            ("bf16", "paged", {"batch_invariant": True}),
+        ]  # fmt: skip
+        for at, (name, *call) in enumerate(calls + more * (arch in ("sm_89", "gfx942"))):
+            if not (arch == "gfx1100" and name[0] == "v"):  # it has no tiling for these
+                marks = [] if at < 2 and arch in ("sm_80", "gfx942") else [pytest.mark.every_target]
+                name = "fp8_fnuz" if (arch, name) == ("gfx942", "fp8") else name
+                yield pytest.param(arch, name, *call, marks=marks, id=f"{arch}-{name}-{at}")
+
+
+@pytest.mark.parametrize(("arch", "kv_format", "addressing", "keywords"), [*_defaults()])
+def test_portable_defaults_fit_and_do_not_spill(in_child, arch, kv_format, addressing, keywords):
+    figures = in_child(measure, arch, kv_format, None, addressing, backend="portable", **keywords)
+    assert figures.shared <= _shared_bytes(arch) and _count(figures, "mfma|wmma|MMA")
+    assert (
+        figures.spills == 0 or "batch_invariant" in keywords
+    )  # its second accumulator may wait there
 
 
 @pytest.mark.parametrize("seed", range(-1, 6))

@@ -46,9 +46,8 @@ class Fp8Cache:
 
 def _plain_format(name: str, dtype: torch.dtype, encoding: str, width: int) -> CacheFormat:
     (latent, rope), size = GEOMETRIES[width], BITS[encoding] // 8
-    sections = (Section(latent, 0, encoding), Section(rope, latent * size, encoding))[
-        : 1 + (rope > 0)
-    ]
+    both = Section(latent, 0, encoding), Section(rope, latent * size, encoding)
+    sections = both if rope else both[:1]
     if size == 1:
         return CacheFormat(name, "e4m3", (dtype, torch.uint8), sections, latent, width, "cache")
     return CacheFormat(name, "dense", (dtype,), sections, latent, width * size)

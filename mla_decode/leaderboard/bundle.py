@@ -37,14 +37,16 @@ _FALSE = (
     "batch.qo_indptr is None", "qo_indptr is None", "place == 'row'", "place == 'page'",
     "self.scale_place == 'page'", "C.scale_encoding == 'fp32'", "C.scale_encoding == 'e4m3'",
     "S.kv.latent.width < S.value_width", "F.latent.width < S.value_width",
-    "columns.shape[1] != COUNT", "S.bf16_partials",
+    "columns.shape[1] != COUNT", "S.bf16_partials", "source.scales is None",
+    "WAIT is not None",
 )  # fmt: skip
 _TRUE = "S.split", "spec.split", "S.causal", "C.scale_encoding == 'e8m0'", "F.rope is not None"
 _ADDRESSING = "S.addressing", "addressing", "options.addressing", "self._addressing"
 # On every GPU, the file's portable kernel takes the form that suits AMD's.
 _AMD_FORM = {
-    "arch.startswith('gfx')": True, "token_axis(S.arch)": 0, "PLANES": 1, "len(planes)": 1,
-    "count_planes(C, S) > 1": False,
+    "arch.startswith('gfx')": True, "divides_columns(S)": False, "_is_nvidia(S.arch)": False,
+    "_WITH_EVERY_FORM": False, "variant.device.capability": 0, "token_axis(S)": 0, "PLANES": 1,
+    "len(planes)": 1, "count_planes(C, S) > 1": False,
 }  # fmt: skip
 _FACTS: dict[str, Any] = {
     **dict.fromkeys(_NONE),
@@ -53,6 +55,20 @@ _FACTS: dict[str, Any] = {
     **dict.fromkeys(_ADDRESSING, "contiguous"),
     **_AMD_FORM,
 }
+
+
+def _reachable_entries(table: Tuning, formats: Sequence[str], backend: str | None) -> list[Entry]:
+    """Each shape's fastest; and if that is aiter's, which refuses many calls, the next too."""
+    names = {kernel.name for kernel in KERNELS if not backend or backend in kernel.backends}
+    kept, settled = [], set()
+    for entry in table._entries:
+        shape, kernel = entry.shape._replace(addressing=None), entry.config.kernel
+        is_task = entry.shape[5:] in ((576, None, None), (576, "contiguous", None))
+        if is_task and shape.kv_format in formats and shape not in settled:
+            if kernel in names and kernel in _BUNDLED_KERNELS and is_offered(entry, table._device):
+                kept.append(entry)
+                settled |= set() if kernel == "aiter" else {shape}
+    return kept
 
 
 def _choose_kernels(
@@ -86,12 +102,12 @@ def _registry_source(kernels: Sequence[Kernel]) -> str:
     return "\n".join([*lines, f"KERNELS = ({', '.join(made)},)", f"BACKENDS = {backends!r}"])
 
 
-def _table_source(table: Tuning, entries: Sequence[Entry]) -> str:
+def _table_source(table: Tuning) -> str:
     """Values go in by `repr`, so a table's text stays text."""
-    tilings = list(dict.fromkeys(entry.config.tiling for entry in entries))
+    tilings = list(dict.fromkeys(entry.config.tiling for entry in table._entries))
     rows = (
         (*shape[:5], config.kernel, tilings.index(config.tiling), config.partitions, time)
-        for shape, config, time in entries
+        for shape, config, time in table._entries
     )
     return "\n".join([
         f"_TUNED_TILINGS = {tilings!r}",
@@ -121,20 +137,11 @@ def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> 
     formats = TASK_FORMATS + ("fp16", "fp8_fnuz")
     wanted = [name for name in formats if kv_format is None or name[:3] == kv_format[:3]]
     if table is not None:
-        reachable = [
-            entry
-            for entry in table._entries
-            if entry.shape.kv_format in wanted
-            and entry.shape[5:] in ((576, None, None), (576, "contiguous", None))
-            and is_offered(entry, table._device)
-        ]
-        table = Tuning(table._device, reachable)
+        table = Tuning(table._device, _reachable_entries(table, wanted, backend))
     kernels = _choose_kernels(kv_format, backend, table)
-    names = {kernel.name for kernel in kernels}
     settings = {"kv_format": kv_format, "backend": backend, "table": "TABLE = None"}
     if table is not None:
-        entries = [entry for entry in table._entries if entry.config.kernel in names]
-        settings["table"] = _table_source(table, entries)
+        settings["table"] = _table_source(table)
 
     root, catalog = _PACKAGE / "leaderboard" / "settings.py", _PACKAGE / "formats" / "catalog.py"
     sources = {
@@ -143,6 +150,8 @@ def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> 
         catalog: catalog.read_text(encoding="utf-8").replace(", *PACKED_FORMATS)", ")"),
     }
     facts = _FACTS | {"table is not None": table is not None}
+    if backend != "aiter-dynamic":
+        facts |= {"DYNAMIC": False, "dynamic": False}
     tilings = [entry.config.tiling for entry in table._entries] if table else []
     if all(tiling is None or tiling.arithmetic == "exact" for tiling in tilings):
         facts |= {"S.arithmetic": "exact", "arithmetic": "exact"}

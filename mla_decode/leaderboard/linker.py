@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 from .pruning import prune_branches, prune_definitions
 
+_FOR_LINTERS = re.compile(r"  # (fmt|noqa|type): .*")
+
 
 class _Definition(NamedTuple):
     text: str  # with the comments above it
@@ -53,7 +55,7 @@ class _Module:
             text = "\n".join(lines[at] for at in range(start, stop) if at not in dropped)
             uses = frozenset(n.id for n in ast.walk(node) if isinstance(n, ast.Name))
             is_block = isinstance(node, ast.FunctionDef | ast.ClassDef)
-            definition = _Definition(text.replace("  # fmt: skip", "").strip(), uses, is_block)
+            definition = _Definition(_FOR_LINTERS.sub("", text).strip(), uses, is_block)
             self.definitions |= dict.fromkeys(_bound_names(node), definition)
             start = stop
 
@@ -130,7 +132,7 @@ def link(
     for path in [p for start in [*list(kept)[1:], root] for p in in_order(start, seen)]:
         module, after_block = module_at(path), False
         if taken := dict.fromkeys(d for n, d in module.definitions.items() if n in kept[path]):
-            text += f"\n\n# ---- {path.relative_to(root.parents[1]).as_posix()} ----"
+            text += f"\n\n# == {path.relative_to(root.parents[1]).as_posix()}"
         for definition in taken:
             text += "\n" * (2 if definition.is_block or after_block else 1) + definition.text
             after_block = definition.is_block

@@ -80,11 +80,8 @@ def quantize_q(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The fp8 bytes of (batch, 16, 576) `sign * q`, and their scale: NaN if lengths are unequal."""
     codes, q_scale = q.new_empty(q.shape, dtype=torch.uint8), q.new_empty(1, dtype=torch.float32)
-    blocks, at, (fnuz, dynamic) = (
-        q.numel() // _Q_BLOCK.value,
-        addressing_for(q.device),
-        binary.stand_ins[-2:],
-    )
+    blocks, at = q.numel() // _Q_BLOCK.value, addressing_for(q.device)
+    fnuz, dynamic = binary.stand_ins[-2:]
     binary.launcher((min(blocks, _DYNAMIC_PROGRAMS) if dynamic else blocks, 1, 1))(
         at(q), q.stride(0), q.stride(1), sign, None if qo_indptr is None else at(qo_indptr),
         at(kv_indptr), len(q), kv_len, at(codes), at(q_scale), fnuz, dynamic,

@@ -47,7 +47,7 @@ def specify(variant: Variant, tiling: Tiling, many_q_blocks: bool) -> Spec:
 
 
 def compiler_options(spec: Spec) -> dict[str, Any]:
-    # Triton's asynchronous copies of less than 16 bytes have faulted on misaligned addresses.
+    # Only aligned loads are worth pipelining.
     stages = spec.stages if spec.cache_aligned else 1
     # A product that is fused on one path and not on another would break batch invariance.
     return {"num_warps": spec.warps, "num_stages": stages, "enable_fp_fusion": spec.split}

@@ -52,11 +52,14 @@ class SplitKvKernel(Kernel):
     def _default_tiling(self, variant: Variant, rows: int) -> Tiling:
         """The first exact one of those that cover the rows in the fewest, smallest blocks."""
         return min(
-            self.usable_tilings(variant),
+            (t for t in self.usable_tilings(variant) if self.may_default_to(variant, t)),
             key=lambda t: (t.arithmetic != "exact", -(-rows // t.block_m), t.block_m),
         )
 
     def fits(self, variant: Variant, tiling: Tiling) -> bool:
+        return True
+
+    def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
         return True
 
     def resident_programs(self, problem: Problem, tiling: Tiling) -> int:

@@ -1,24 +1,12 @@
-"""The kernel for every GPU, in plain Triton: what it accepts, and its tilings."""
+"""The kernel for every GPU, in plain Triton."""
 
-import functools
 from collections.abc import Sequence
 
 from ...core.device import Device
 from ...problem.describe import Problem, Variant
 from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
 from ..interface import Config, Launch, Tiling
-
-
-@functools.cache
-def _portable_tilings(kv_format: str, arch: str) -> list[Tiling]:
-    if arch != "gfx950":
-        return [Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 2)]
-    tilings = [Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 2)]
-    if kv_format == "fp8":
-        tilings += [Tiling(block_n, 16, 4, 2, "native-fp8") for block_n in (64, 128)]
-    if kv_format == "mxfp4":
-        tilings += [Tiling(64, 16, 4, 2, "hardware-mxfp4")]
-    return tilings
+from .tilings import fits_nvidia, portable_tilings
 
 
 class PortableKernel(SplitKvKernel):
@@ -32,13 +20,18 @@ class PortableKernel(SplitKvKernel):
     }  # fmt: skip
 
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
-        return _portable_tilings(kv_format, device.arch)
+        return portable_tilings(kv_format, device)
 
     def fits(self, variant: Variant, tiling: Tiling) -> bool:
-        return variant.device.arch != "sm_75"
+        return fits_nvidia(variant, tiling) if variant.device.capability else True
+
+    def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
+        """Not to one that spills."""
+        unspilled = 32 if variant.device.capability and variant.kv.format.name == "fp8" else 16
+        return tiling.block_m <= unspilled
 
     def resident_programs(self, problem: Problem, tiling: Tiling) -> int:
-        return 2 if tiling.block_n < 64 else 1
+        return 2 if tiling.block_n < 64 and tiling.warps == 4 else 1
 
     def prepare(self, problem: Problem, config: Config) -> Launch:
         from ..common.two_launches import TwoLaunches

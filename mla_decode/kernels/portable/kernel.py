@@ -30,6 +30,7 @@ from ..common.two_launches import leave_notes
 from .loaders import load_section, unpack
 from .products import (
     count_planes,
+    divides_columns,
     join_planes,
     load_q,
     operand_type,
@@ -48,7 +49,7 @@ class SoftmaxState(NamedTuple):
 @triton.jit
 def _zeros(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """A product's result: WIDTH for each query row."""
-    shape: tl.constexpr = (S.block_m, WIDTH) if token_axis(S.arch) == 1 else (WIDTH, S.block_m)
+    shape: tl.constexpr = (S.block_m, WIDTH) if token_axis(S) == 1 else (WIDTH, S.block_m)
     return tl.zeros(shape, tl.float32)
 
 
@@ -56,11 +57,15 @@ def _zeros(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
 def _add_scores(
     scores: tl.tensor, q: tl.tuple, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    keys = unpack(tile, token_axis(S.arch) == 1, C, S)
+    keys = unpack(tile, token_axis(S) == 1, C, S)
     for term in tl.static_range(len(q)):
         for plane in tl.static_range(len(keys)):
-            if token_axis(S.arch) == 1:
+            if token_axis(S) == 1:
                 scores = product(q[term][plane % len(q[term])], keys[plane], scores)
+            elif divides_columns(S) and C.width >= 16 * S.warps:
+                left = keys[plane].reshape(S.block_n, S.warps, keys[0].shape[1] // S.warps)
+                right = q[term][0].reshape(S.warps, left.shape[2], S.block_m)
+                scores += tl.sum(product(left.permute(1, 0, 2), right, None), 0)
             else:
                 scores = product(keys[plane], q[term][0], scores)
     return scores
@@ -70,9 +75,9 @@ def _add_scores(
 def _add_values(
     acc: tl.tuple, weights: tl.tensor, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
 ) -> tuple:
-    values, added = unpack(tile, token_axis(S.arch) == 0, C, S), ()
+    values, added = unpack(tile, token_axis(S) == 0, C, S), ()
     for plane in tl.static_range(count_planes(C, S)):
-        if token_axis(S.arch) == 1:
+        if token_axis(S) == 1:
             added += (product(weights, values[plane], acc[plane]),)
         else:
             added += (product(values[plane], weights, acc[plane]),)
@@ -91,7 +96,7 @@ def _scale_all(tensors: tl.tuple, factor: tl.tensor) -> tuple:
 def _add_set_aside(
     acc: tl.tuple, row_max: tl.tensor, aside: tl.tuple, aside_max: tl.tensor, S: tl.constexpr
 ) -> tuple:
-    rescale, added = tl.expand_dims(tl.exp2(aside_max - row_max), token_axis(S.arch)), ()
+    rescale, added = tl.expand_dims(tl.exp2(aside_max - row_max), token_axis(S)), ()
     for at in tl.static_range(len(acc)):
         added += (acc[at] + aside[at] * rescale,)
     return added
@@ -103,7 +108,7 @@ def _attend_span(
     F: tl.constexpr, S: tl.constexpr, CONTINUES: tl.constexpr,
 ) -> SoftmaxState:  # fmt: skip
     """Add one cache's tokens to the state."""
-    TOKENS: tl.constexpr = token_axis(S.arch)
+    TOKENS: tl.constexpr = token_axis(S)
     PLANES: tl.constexpr = count_planes(F.latent, S)
     P_SCALE: tl.constexpr = 2.0**8 if S.arithmetic == "native-fp8" else 2.0**14  # for small weights
     q_latent, q_rope, scale = load_q(queries, split, F, S)
@@ -148,7 +153,7 @@ def _attend_span(
 
 @triton.jit
 def _store_values(rows: tl.tensor, acc: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> None:
-    TOKENS: tl.constexpr = token_axis(S.arch)
+    TOKENS: tl.constexpr = token_axis(S)
     rows, wanted = tl.expand_dims(rows, TOKENS), tl.expand_dims(wanted, TOKENS)
     columns = tl.expand_dims(tl.arange(0, acc[0].shape[TOKENS]), 1 - TOKENS)
     tl.store(rows + columns, acc[0], wanted & (columns < S.kv.latent.width))
@@ -159,12 +164,12 @@ def _store_values(rows: tl.tensor, acc: tl.tuple, wanted: tl.tensor, S: tl.const
 
 @triton.jit
 def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.constexpr) -> None:
-    TOKENS: tl.constexpr = token_axis(S.arch)
-    place, sequences = find_place(batch.q_blocks, S), tl.arange(0, 256)
-    cursor = find_range(batch, place, sequences, sequences, S)
+    TOKENS: tl.constexpr = token_axis(S)
+    place, near, far = find_place(batch.q_blocks, S), tl.arange(0, 128), tl.arange(0, 256)
+    cursor = find_range(batch, place, near, far, S)
     ends = no_ends(place)
     while cursor.step < cursor.stop:
-        split, cursor = take_split(batch, cursor, place, sequences, S)
+        split, cursor = take_split(batch, cursor, place, near, S)
         acc = (_zeros(S.value_width, S),)
         if S.kv.latent.width < S.value_width:
             acc += (_zeros(S.kv.rope.width, S),)
@@ -193,4 +198,4 @@ def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.cons
         leave_notes(results, ends, S)
     few_rows, columns = tl.arange(0, 4)[:, None], tl.arange(0, S.value_width)[None, :]
     if cursor.idle_tokens > 0:
-        clear_idle_rows(results, batch, place, sequences, sequences, few_rows, columns, S)
+        clear_idle_rows(results, batch, place, near, far, few_rows, columns, S)

@@ -4,16 +4,9 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import Source
+from ..common.assembly import GFX950_WIDEN_FP4
 from ..common.slots import code_pointers, scale_pointers
 from .products import WITHOUT_ASSEMBLY, count_planes, operand_type
-
-# A word of eight codes and their scale give four pairs of bf16. op_sel picks the byte.
-_GFX950_UNPACK_MXFP4 = tl.constexpr("""
-v_cvt_scalef32_pk_bf16_fp4 $0, $4, $5
-v_cvt_scalef32_pk_bf16_fp4 $1, $4, $5 op_sel:[1,0,0]
-v_cvt_scalef32_pk_bf16_fp4 $2, $4, $5 op_sel:[0,1,0]
-v_cvt_scalef32_pk_bf16_fp4 $3, $4, $5 op_sel:[1,1,0]
-""")
 
 
 @triton.constexpr_function
@@ -55,7 +48,7 @@ def _widen_e2m1(words: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tl.tens
     if S.arithmetic == "hardware-mxfp4":
         words, scales = tl.broadcast(words, scales)
         pairs = tl.inline_asm_elementwise(
-            _GFX950_UNPACK_MXFP4, "=&v,=&v,=&v,=&v,v,v", [words, scales],
+            GFX950_WIDEN_FP4, "=&v,=&v,=&v,=&v,v,v", [words, scales],
             (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=True, pack=1,
         )  # fmt: skip
     else:
@@ -157,11 +150,20 @@ def load_section(
 
 
 @triton.constexpr_function
-def _unpacking_ptx(encoding: str, plane: int) -> str:
+def _unpacking_ptx(encoding: str, plane: int, arch: str) -> str:
     """One plane of two words. For e2m1, $2 holds their scales."""
-    if encoding == "e4m3":
+    if encoding == "e4m3" and code_type(encoding, arch) != tl.uint8:
         pair = f"prmt.b32 both, $1, 0, {0x20 + 0x11 * plane}; cvt.u16.u32 pair, both;"
         return "{ .reg .b32 both; .reg .b16 pair; " + pair + " cvt.rn.f16x2.e4m3x2 $0, pair; }"
+    if encoding == "e4m3":  # times 137, only the code of NaN overflows, and then 0 * inf is NaN
+        return (
+            "{ .reg .b32 high, bits, factor, probe;"
+            f" shl.b32 high, $1, {8 - 8 * plane}; shr.b32 bits, high, 1;"
+            " and.b32 bits, bits, 0x3F803F80; lop3.b32 bits, high, 0x80008000, bits, 0xEA;"
+            " mov.b32 factor, 0x5C005C00; mul.f16x2 bits, bits, factor;"
+            " mov.b32 factor, 0x58485848; mul.rn.f16x2 probe, bits, factor;"
+            " mov.b32 factor, 0; fma.rn.f16x2 $0, probe, factor, bits; }"
+        )
     # The sign goes to bit 15 and the rest to bits 8 to 6, which is a bf16 2^126 too small.
     return (
         "{ .reg .b32 sign, rest, bits, restore;"
@@ -177,13 +179,13 @@ def _unpacking_ptx(encoding: str, plane: int) -> str:
 def _unpack_plane(
     tile: tl.tuple, PLANE: tl.constexpr, C: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    ptx: tl.constexpr = _unpacking_ptx(C.encoding, PLANE)
+    ptx: tl.constexpr = _unpacking_ptx(C.encoding, PLANE, S.arch)
     if C.encoding == "e2m1" and WITHOUT_ASSEMBLY:
         bits = _scaled_code(tile[0].to(tl.int32), tile[1].to(tl.float32), PLANE)
         plane = bits.to(tl.float32, bitcast=True).to(tl.bfloat16)
     elif C.encoding == "e2m1":
         plane = tl.inline_asm_elementwise(ptx, "=r,r,r", [tile[0], tile[1]], tl.bfloat16, True, 2)
-    elif code_type(C.encoding, S.arch) == tl.uint8:
+    elif C.encoding == "e4m3fnuz" or WITHOUT_ASSEMBLY:
         plane = widen_fp8(tile[0] >> 8 * PLANE & 0xFF, C.encoding == "e4m3fnuz")
     else:
         plane = tl.inline_asm_elementwise(ptx, "=r,r", [tile[0]], tl.float16, True, 2)

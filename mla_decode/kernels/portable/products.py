@@ -1,8 +1,10 @@
 """The portable kernel's matrix products: their orientation, their operand types, and Q.
 
 On AMD tokens are the rows of both products, or each wave would repeat all of QK. On NVIDIA query
-rows are. There a narrow cache is read as 16-bit *words* and unpacked right before each product:
-value p of every word makes *plane* p, and Q and the accumulator are kept in planes to match.
+rows are.
+
+On NVIDIA a narrow cache is read as 16-bit *words* and unpacked right before each product: value p
+of every word makes *plane* p, and Q and the accumulator are kept in planes to match.
 """
 
 import triton
@@ -18,8 +20,17 @@ WITHOUT_ASSEMBLY = tl.constexpr(INTERPRETED)
 
 
 @triton.constexpr_function
-def token_axis(arch: str) -> int:
+def token_axis(spec: tl.constexpr) -> int:
+    arch = spec.plain.arch
     return 0 if arch.startswith("gfx") else 1
+
+
+@triton.constexpr_function
+def divides_columns(spec: tl.constexpr) -> bool:
+    """Whether AMD's waves each score a part of the columns, for want of registers for all of Q."""
+    plain = spec.plain
+    crowded = plain.block_m > 16 or plain.kv.latent.scale_encoding == "fp32" or plain.extra
+    return plain.arch.startswith("gfx1") or (plain.arch.startswith("gfx") and bool(crowded))
 
 
 @triton.constexpr_function
@@ -79,7 +90,7 @@ def join_planes(planes: tl.tuple) -> tl.tensor:
 def _load_q_section(
     rows: tl.tensor, wanted: tl.tensor, C: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    TOKENS: tl.constexpr = token_axis(S.arch)
+    TOKENS: tl.constexpr = token_axis(S)
     columns = tl.expand_dims(tl.arange(0, triton.next_power_of_2(C.width)), 1 - TOKENS)
     wanted = tl.expand_dims(wanted, TOKENS) & (columns < C.width)
     return tl.load(tl.expand_dims(rows, TOKENS) + columns, wanted, 0.0)
@@ -99,7 +110,7 @@ def _to_terms(q: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tuple:
 @triton.jit
 def load_q(queries: Queries, split: Split, F: tl.constexpr, S: tl.constexpr) -> tuple:
     """The terms of the latent and RoPE parts, and the factor that each row's scores then lack."""
-    TOKENS: tl.constexpr = token_axis(S.arch)
+    TOKENS: tl.constexpr = token_axis(S)
     TYPE: tl.constexpr = operand_type(F.latent, S.arithmetic)
     rows = tl.arange(0, S.block_m)
     latent, rope_rows = query_pointers(queries, split.first_row + rows, S)

@@ -45,7 +45,7 @@ def mixes_formats(spec: gl.constexpr) -> bool:
 
 @gluon.constexpr_function
 def q_columns_in_registers(section: gl.constexpr, spec: gl.constexpr) -> int:
-    """With 64 rows of a 16-bit cache, short tiles mean that the first columns of Q have no buffer."""
+    """With 64 rows of a 16-bit cache, short tiles leave Q's first columns without a buffer."""
     short = spec.plain.block_n < spec.plain.block_m
     return 384 if short and section.plain.width == 512 else 0
 

@@ -39,7 +39,7 @@ def stage_q(
     pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr, TO: gl.constexpr,
     ROWS: gl.constexpr, Q_TYPE: gl.constexpr, PER_ROW: gl.constexpr, S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Move the stage's rows from FIRST on to rows from TO on. Returns what their scores then lack."""
+    """Move the stage's rows from FIRST on to rows from TO on. Returns what their scores lack."""
     latent = _read_q(pipeline.latent, stage, FIRST, ROWS, Q_TYPE, S.kv.latent)
     if S.kv.rope is not None:
         rope = _read_q(pipeline.rope, stage, FIRST, ROWS, Q_TYPE, S.kv.rope)

@@ -108,7 +108,7 @@ def _store_columns(
     results: Results, partials: gl.tensor, first_row: gl.tensor, count: gl.tensor,
     values: gl.tensor, FIRST: gl.constexpr, LOW: gl.constexpr, HIGH: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """(block_m, any) values go to the columns from FIRST on, where those lie from LOW up to HIGH."""
+    """(block_m, any) values go to the columns from FIRST on that lie from LOW up to HIGH."""
     rows = gl.arange(0, S.block_m, gl.SliceLayout(1, values.type.layout))[:, None]
     columns = FIRST + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
     if partials is None:

@@ -21,7 +21,7 @@ _ROWS_16_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 def take_16_bit_q(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> tuple:
     """From the two stages at `step`, 32 rows each, into buffers. Returns the first columns instead.
 
-    Those stay in registers, 64 at a time. Each pair of warps loads its own rows, from its own stage.
+    Those stay in registers, 64 at a time. Each pair of warps loads its rows from its own stage.
     """
     in_registers: gl.constexpr = q_columns_in_registers(S.kv.latent, S)
     for half in gl.static_range(2):
