@@ -80,7 +80,10 @@ def _attend_by_waves(
 
 @gluon.jit
 def _merge_waves(ring: Ring, state: WaveSoftmax, OUT: gl.constexpr, S: gl.constexpr) -> tuple:
-    """The split's accumulator, row max and row sum."""
+    """The split's accumulator, row max and row sum.
+
+    Dividing by the rounded weights' sum takes out the error that they have in common.
+    """
     accs = as_accumulators(ring)
     accs.store(restore_columns(state.acc, S.kv.latent))
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1])
@@ -91,7 +94,6 @@ def _merge_waves(ring: Ring, state: WaveSoftmax, OUT: gl.constexpr, S: gl.conste
     row_max = gl.max(stats[1].load(STATS), 0)
     factors = gl.exp2(stats[0].load(STATS) - row_max[None, :])
     row_sum = gl.sum(stats[2].load(STATS) * factors, 0)
-    # Dividing by the rounded weights' sum takes out the error that they have in common.
     rounded_sum = gl.sum(stats[3].load(STATS) * factors, 0)
     factors *= gl.where(rounded_sum == 0, 0.0, row_sum / rounded_sum)[None, :]
     acc = gl.sum(accs.load(OUT) * factors[:, :, None], 0)
@@ -101,6 +103,10 @@ def _merge_waves(ring: Ring, state: WaveSoftmax, OUT: gl.constexpr, S: gl.conste
 
 @gluon.jit
 def gfx950_kernel(queries: Queries, batch: Batch, results: Results, S: gl.constexpr) -> None:
+    """The first tile is requested outside the loop, and so before all that is hoisted out of it.
+
+    The program's notes are free until its end, and meanwhile serve as the ring's zeros.
+    """
     OUT: gl.constexpr = gl.BlockedLayout([WAVES, 1, 4], [1, 4, 16], [1, WAVES, 1], [2, 1, 0])
     rows = gl.arange(0, S.block_m, gl.SliceLayout(1, gl.SliceLayout(0, OUT)))
     columns = gl.arange(0, S.value_width, gl.SliceLayout(0, gl.SliceLayout(0, OUT)))[None, :]
@@ -109,9 +115,7 @@ def gfx950_kernel(queries: Queries, batch: Batch, results: Results, S: gl.conste
     scale, unit = load_score_scale(queries), load_cache_scale(batch.kv, S.kv)
     cursor = find_range(batch, place, sequences, sequences, S)
     busy, ends = cursor.step < cursor.stop, no_ends(place)
-    # The first tile is requested outside the loop, and so before all that is hoisted out of it.
     split, cursor = take_split(batch, cursor, place, sequences, S)
-    # This program's notes are free until its end.
     ring = allocate_ring(partials.notes + gl.program_id(0) * 8, S)
     window = open_window(ring, batch.kv, first_span(split, S), S)
     unset = gl.full([WAVES, S.block_m], LOWEST, gl.float32, gl.SliceLayout(2, mfma_layout(32)))

@@ -8,9 +8,6 @@ from triton.experimental.gluon.language.amd.cdna4 import async_copy
 from ..triton_compat import TRITON_VERSION
 from .layouts import WAVES, column_range, mfma_layout, row_major, spread, token_major
 
-# A word of eight codes and their scale give four pairs of bf16; op_sel picks the byte. The
-# compiler keeps no assembly apart from matrix instructions. These must not read a result for two
-# cycles, and go on reading their addends for three, which Triton after 3.6 puts in these registers.
 _WIDEN_FP4 = gl.constexpr(
     "s_nop 2" * (TRITON_VERSION > (3, 6))
     + """
@@ -31,7 +28,12 @@ def _qk_layout(operand: int, section: gl.constexpr) -> gl.DotOperandLayout:
 
 @gluon.jit
 def _widen_runs(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """(waves, tokens, words) and a scale for each run, as (waves, tokens, runs, values)."""
+    """(waves, tokens, words) and a scale for each run, as (waves, tokens, runs, values).
+
+    A word of eight codes gives four pairs of bf16; op_sel picks the byte. The compiler keeps no
+    assembly apart from matrix instructions. These must not read a result for two cycles, and go on
+    reading their addends for three, which Triton after 3.6 puts in ordinary registers.
+    """
     words = words.reshape(WAVES, words.shape[1], scales.shape[2], words.shape[2] // scales.shape[2])
     scales = gl.convert_layout(scales, gl.SliceLayout(3, words.type.layout), True)
     pairs = gl.inline_asm_elementwise(
@@ -67,11 +69,14 @@ def read_keys(codes: gl.shared_memory_descriptor, scales: gl.tensor, C: gl.const
 def read_values(
     codes: gl.shared_memory_descriptor, scales: gl.tensor, slots: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
-    """(waves, tokens, width), with the columns in an order that `restore_columns` undoes."""
+    """(waves, tokens, width), with the columns in an order that `restore_columns` undoes.
+
+    A lane takes a whole MXFP4 block as its columns, so it needs no transposing read and few scales.
+    An absent token's codes are zero, but the scale that stands in for its own could be NaN.
+    """
     tokens: gl.constexpr = codes.shape[1]
     LAYOUT: gl.constexpr = gl.DotOperandLayout(1, mfma_layout(tokens), tokens // 4)
     if C.encoding == "e2m1":
-        # A lane takes a whole block as its columns, so it needs no transposing read and few scales.
         words = async_copy.load_shared_relaxed(codes, row_major(8, 4, 16))
         present = spread(slots, gl.SliceLayout(2, scales.type.layout))[:, :, None] >= 0
         values = _widen_runs(words, gl.where(present, scales, 0)).permute(0, 1, 3, 2)

@@ -10,7 +10,6 @@ from ..common.arguments import Source
 from ..common.slots import code_pointers
 from .layouts import LANE_PER_TOKEN, WAVES, as_rows, column_range, row_major, spread, wave_range
 
-# Half rows of accumulators, with the tiles' padding between them so that rows differ in bank.
 _HALF_ROWS = [[0, 0, 2**bit] for bit in range(8)] + [[0, 2**bit, 0] for bit in range(4)]
 _ACCUMULATORS = gl.constexpr(
     gl.PaddedSharedLayout(
@@ -32,12 +31,12 @@ class Ring(NamedTuple):
 def _allocate_section(
     TILES: gl.constexpr, C: gl.constexpr, S: gl.constexpr
 ) -> gl.shared_memory_descriptor:
+    """One load fills 1,024 bytes in a row, so padding can only go between those."""
     TYPE: gl.constexpr = (
         gl.int32 if C.encoding == "e2m1" else gl.bfloat16 if C.encoding == "bf16" else gl.float8e4nv
     )
     size: gl.constexpr = TYPE.primitive_bitwidth // 8
     shape: gl.constexpr = [WAVES, S.block_n // WAVES, C.width // 8 if size == 4 else C.width]
-    # One load fills 1,024 bytes in a row, so padding can only go between those.
     padding: gl.constexpr = [[1024 // size, 32 // size]]
     layout: gl.constexpr = gl.PaddedSharedLayout.with_identity_for(padding, shape, [2, 1, 0])
     return gl.allocate_shared_memory(TYPE, [TILES, shape[0], shape[1], shape[2]], layout)
@@ -45,15 +44,18 @@ def _allocate_section(
 
 @gluon.jit
 def allocate_ring(spare: gl.tensor, S: gl.constexpr) -> Ring:
-    """`spare` points to four int32 that this program may use."""
-    gl.store(spare + wave_range(4, 0, LANE_PER_TOKEN), 0)  # by each wave, so none need wait
+    """`spare` points to four int32 that this program may use. Each wave clears them itself."""
+    gl.store(spare + wave_range(4, 0, LANE_PER_TOKEN), 0)
     TILES: gl.constexpr = 4 if S.kv.latent.encoding == "e2m1" else 2  # for `as_accumulators`
     return Ring(_allocate_section(TILES, S.kv.latent, S), _allocate_section(2, S.kv.rope, S), spare)
 
 
 @gluon.jit
 def as_accumulators(ring: Ring) -> gl.shared_memory_descriptor:
-    """The latent tiles' 128 KiB as (waves, rows, value width) fp32, while none is requested."""
+    """The latent tiles' 128 KiB as (waves, rows, value width) fp32, while none is requested.
+
+    Their padding must stay. It falls between half rows, which then differ in bank.
+    """
     return getattr(ring.latent, _REINTERPRET)(gl.float32, [WAVES, 16, 512], _ACCUMULATORS)
 
 

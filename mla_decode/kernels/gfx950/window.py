@@ -88,6 +88,8 @@ def slide_window(ring: Ring, window: Window, source: Source, span: Span, S: gl.c
     """The current tile's scales as fp32 bits, and the next step's window.
 
     Loads return in order. Issued right after a wait, these have a whole step until the next one.
+    A loop that needs no load gets an idle one. Otherwise the compiler would wait for all loads
+    before it, and the second tile would not be requested until the first had come.
     """
     positions, scales = window.positions + S.block_n, window.scales
     entries = _pinned_shift(window.later_entries, 0)
@@ -98,8 +100,6 @@ def slide_window(ring: Ring, window: Window, source: Source, span: Span, S: gl.c
             _pinned_shift(scales[2], 23),
         )
     if S.addressing == "contiguous" and S.kv.latent.encoding != "e2m1":
-        # A load for its own sake. Before a loop that uses none, the compiler waits for all earlier
-        # ones, so the second tile would not be requested until the first had come.
         later = gl.load(ring.zeros + positions * 0)
         entries = load_entries(source, span, positions + S.block_n, S)
     else:
