@@ -95,18 +95,20 @@ def test_peaked_scores_in_shared_splits(emulated, kv_format):
     assert_exact(emulated("gfx950")(case), case)
 
 
-def test_a_lone_token_is_returned_bit_for_bit(emulated):
-    case = usual_case([1], "bf16", "contiguous")
+@each_format
+def test_nan_in_slot_0_stays_in_its_own_sequence(emulated, kv_format):
+    case = usual_case([1, 70], kv_format, "contiguous", edit=lambda q, kv: kv[0].fill_(torch.nan))
     out, _ = emulated("gfx950")(case)
-    assert torch.equal(out[0], case.cache.data[0, :, :512].expand(16, 512))
+    assert out[0].isnan().all()
+    assert_rows_close(out[1:], case.expected()[0][1:])
 
 
 def test_rounded_weights_still_add_up_to_one(emulated):
     def level_values(q, sequences):
         sequences[0][:, :512] = 255 / 128  # where bf16's steps are finest
 
-    case = usual_case([16], "bf16", edit=level_values, q_gain=8)
-    assert (emulated("gfx950")(case)[0] == 255 / 128).all()
+    case = usual_case([320], "bf16", edit=level_values, q_gain=8)
+    assert (emulated("gfx950")(case, max_sms=1)[0] == 255 / 128).all()
 
 
 def test_mxfp4_scales_that_differ_widely(emulated):
