@@ -5,18 +5,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
-from ..triton_compat import TRITON_VERSION
+from ..common.assembly import GFX950_WIDEN_FP4
 from .layouts import WAVES, column_range, mfma_layout, row_major, spread, token_major
-
-_WIDEN_FP4 = gl.constexpr(
-    "s_nop 2" * (TRITON_VERSION > (3, 6))
-    + """
-v_cvt_scalef32_pk_bf16_fp4 $0, $4, $5
-v_cvt_scalef32_pk_bf16_fp4 $1, $4, $5 op_sel:[1,0,0]
-v_cvt_scalef32_pk_bf16_fp4 $2, $4, $5 op_sel:[0,1,0]
-v_cvt_scalef32_pk_bf16_fp4 $3, $4, $5 op_sel:[1,1,0]
-s_nop 1"""
-)
 
 
 @triton.constexpr_function
@@ -28,16 +18,11 @@ def _qk_layout(operand: int, section: gl.constexpr) -> gl.DotOperandLayout:
 
 @gluon.jit
 def _widen_runs(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """(waves, tokens, words) and a scale for each run, as (waves, tokens, runs, values).
-
-    A word of eight codes gives four pairs of bf16; op_sel picks the byte. The compiler keeps no
-    assembly apart from matrix instructions. These must not read a result for two cycles, and go on
-    reading their addends for three, which Triton after 3.6 puts in ordinary registers.
-    """
+    """(waves, tokens, words) and a scale for each run, as (waves, tokens, runs, values)."""
     words = words.reshape(WAVES, words.shape[1], scales.shape[2], words.shape[2] // scales.shape[2])
     scales = gl.convert_layout(scales, gl.SliceLayout(3, words.type.layout), True)
     pairs = gl.inline_asm_elementwise(
-        _WIDEN_FP4, "=&v,=&v,=&v,=&v,v,v", [words, scales[:, :, :, None]],
+        GFX950_WIDEN_FP4, "=&v,=&v,=&v,=&v,v,v", [words, scales[:, :, :, None]],
         (gl.int32, gl.int32, gl.int32, gl.int32), is_pure=True, pack=1,
     )  # fmt: skip
     pairs = gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3]))
