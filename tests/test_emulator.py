@@ -86,6 +86,11 @@ def test_a_loop():
     assert execute(f"{code} / s_cbranch_scc1 top", s0=10, s1=0).sgprs[1] == 55
 
 
+def test_an_endless_loop_is_a_fault():
+    with pytest.raises(Fault, match="does not end"):
+        execute("top: / s_branch top")
+
+
 def test_inactive_lanes_keep_their_registers_and_compare_false():
     code = "v_cmp_gt_u32_e32 vcc, 3, v0 / s_and_saveexec_b64 s[0:1], vcc / v_mov_b32_e32 v1, 7"
     wave = execute(f"{code} / v_cmp_ne_u32_e64 s[2:3], 1, v0", v0=LANES, v1=0)

@@ -16,7 +16,7 @@ from cases import (
     planting,
     spread_block_scales,
 )
-from emulator import ORDERS, Fault
+from emulator import ORDERS
 
 from mla_decode import BlockTable, Fp8Cache, RoundRobin, TopK
 
@@ -107,7 +107,7 @@ def test_rounded_weights_still_add_up_to_one(emulated):
     def level_values(q, sequences):
         sequences[0][:, :512] = 255 / 128  # where bf16's steps are finest
 
-    case = usual_case([320], "bf16", edit=level_values, q_gain=8)
+    case = usual_case([320], "bf16", edit=level_values, q_gain=64)
     assert (emulated("gfx950")(case, max_sms=1)[0] == 255 / 128).all()
 
 
@@ -185,8 +185,10 @@ def _weaken_the_waits_by_one_tile_load(listing):
 
 
 def _remove_the_merges_barrier(listing):
-    stored = listing.rindex("ds_write_b128")
-    return listing[:stored] + listing[stored:].replace("s_barrier", "", 1)
+    """The last one before the waves read each other's accumulators."""
+    read = listing.index("ds_read_b128", listing.rindex("ds_write_b128"))
+    before, _, after = listing[:read].rpartition("s_barrier")
+    return before + after + listing[read:]
 
 
 def _pick_the_wrong_half(listing):
@@ -201,5 +203,5 @@ def _pick_the_wrong_half(listing):
 def test_the_emulator_catches_a_planted_fault(emulated, plant):
     case = usual_case([300], "fp8", "contiguous")
     assert_exact(emulated("gfx950")(case, max_sms=1), case)
-    with pytest.raises((AssertionError, Fault), match=r"relative error|outside"):
+    with pytest.raises(AssertionError, match="relative error"):
         assert_exact(emulated("gfx950", edit=plant)(case, max_sms=1), case)

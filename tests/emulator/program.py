@@ -31,8 +31,9 @@ class Program:
     def run(self, wave, trace=None):
         """Runs a wave to its next barrier or its end, and adds what it executes to `trace`."""
         steps, instructions = self._steps, self.listing.instructions
+        pc = wave.pc
         try:
-            while True:
+            for _ in wave.budget:
                 pc = wave.pc
                 wave.pc = pc + 1
                 if (step := steps[pc]) is None:
@@ -41,5 +42,6 @@ class Program:
                     trace.append(instructions[pc])
                 if step(wave):
                     return
+            raise Fault("the wave does not end")
         except (Fault, Unsupported) as error:
             raise type(error)(f"{error}, in `{instructions[pc].text}`") from None

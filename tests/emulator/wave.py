@@ -10,6 +10,7 @@ WORD = 2**32 - 1
 POISON = 0x7FFF7FFF  # NaN as fp32, fp16, bf16 and e4m3, and far out of range as an index
 VCC, M0, EXEC = 106, 124, 126  # numbers of scalar registers
 FIRST_AGPR = 256
+MOST_INSTRUCTIONS = 2_000_000  # for one wave, so that a test fails where a GPU would hang
 
 
 class Fault(Exception):
@@ -35,6 +36,7 @@ class Wave:
         self.scc = self.pc = 0
         self.saturates = False  # the mode bit FP16_OVFL
         self.ended = False
+        self.budget = iter(range(MOST_INSTRUCTIONS))
         # What each wait count counts: for each request, oldest first, a function that delivers it.
         self.vector_requests = collections.deque()
         self.lds_requests = collections.deque()
