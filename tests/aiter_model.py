@@ -59,7 +59,7 @@ def _attend(q, cache, slots, factor):
 
     The rest of a last tile is read from slot 0, with weights of zero, which do not hide a NaN.
     """
-    row_max, total, sums = torch.full((len(q), 1), -torch.inf), 0.0, 0.0
+    row_max, total, sums = q.new_full((len(q), 1), -torch.inf), 0.0, 0.0
     for tile in slots.split(TILE):
         padded = torch.nn.functional.pad(tile, (0, TILE - len(tile)))
         keys = cache.view(torch.uint8)[padded].view(cache.dtype).float()

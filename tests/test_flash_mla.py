@@ -91,7 +91,8 @@ def submitted(monkeypatch):
     calls, submit = [], decoding.submit
 
     def record(operands, options, factors):
-        calls.append((operands, options))
+        # torch 2.11 cannot let the operands' tuple out of a graph.
+        calls.append((None if torch.compiler.is_compiling() else operands, options))
         return submit(operands, options, factors)
 
     monkeypatch.setattr(decoding, "submit", record)

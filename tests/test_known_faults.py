@@ -192,6 +192,21 @@ def test_the_two_fp8_encodings(engine, dtype, byte, value):
     torch.testing.assert_close(out, torch.full_like(out, value), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("last", [0x7E, 0x7F, 0xFF])
+def test_every_fp8_code_without_an_instruction_to_convert_it(pretend, last):
+    if DEVICE.type == "cuda" and torch.version.hip:
+        pytest.skip("the conversion is in PTX")
+    pretend("sm_80")
+    codes = torch.arange(576, device=DEVICE).to(torch.uint8)[None]
+    codes[codes % 128 == 127], codes[0, 511] = 0, last
+    cache = Fp8Cache(codes.view(torch.float8_e4m3fn), torch.ones(1, device=DEVICE))
+    case = make_case([1], "fp8")
+    out = decode(case.q, cache, case.addressing, sm_scale=1.0, backend="portable")
+    expected = cache.data.float()[0, :512] if last == 0x7E else math.nan
+    expected = torch.zeros_like(out) + expected
+    torch.testing.assert_close(out.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_more_rows_than_a_grid_dimension_holds(engine):
     if DEVICE.type == "cpu" and engine.backend != "torch":
         pytest.skip("the interpreter has no such limit")

@@ -1,12 +1,14 @@
 import runpy
 from pathlib import Path
 
+import pytest
 from cases import DEVICE
 
 EXAMPLES = Path(__file__).parents[1] / "docs/examples"
 
 
 def test_the_sparse_layer_matches_transformers(monkeypatch):
+    pytest.importorskip("transformers", "5.27")
     monkeypatch.syspath_prepend(EXAMPLES)
     example = runpy.run_path(str(EXAMPLES / "sparse_layer.py"))
     with DEVICE:

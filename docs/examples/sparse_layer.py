@@ -1,6 +1,6 @@
 """The decode steps of transformers' DeepSeek-V3.2 attention layer, on what its indexer selects.
 
-python docs/examples/sparse_layer.py
+python docs/examples/sparse_layer.py  # with transformers 5.27, whose masks it follows
 """
 
 import torch

@@ -30,7 +30,9 @@ class ComputeBoundKernel(HopperKernel):
         return None if _triton_has_role_pass() else "it has not run on this version of Triton"
 
     def suits(self, problem: Problem) -> bool:
-        return problem.shape.heads * problem.shape.q_len > 32
+        # Up to 64 rows its fixed cost outweighs its faster loop. With 16 heads or fewer, a model's
+        # query lengths already call for three kernels.
+        return problem.shape.heads > 16 and problem.shape.heads * problem.shape.q_len > 64
 
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
         if device.arch != "sm_90" or f"{kv_format} cache" not in self.accepts:
