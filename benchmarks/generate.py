@@ -92,8 +92,10 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--formats", nargs="+", default=["bf16", "fp8"])
     parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--no-cudnn", action="store_true", help="keep sdpa off cuDNN")
     options = parser.parse_args()
 
+    torch.backends.cuda.enable_cudnn_sdp(not options.no_cudnn)
     torch.manual_seed(0)
     model = build_model(options.layers, options.heads)
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
