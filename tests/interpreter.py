@@ -27,6 +27,16 @@ def _round_floats_through_torch(tl, interpreter):
     builder.create_fp_to_fp = mend(builder.create_fp_to_fp)
 
 
+def _multiply_in_float64(interpreter):
+    """In float32, NumPy's rounding depends on a row's place in the matrix. A GPU's does not."""
+
+    def dot(builder, left, right, addend, *_):
+        product = left.data.astype(np.float64) @ right.data.astype(np.float64) + addend.data
+        return interpreter.TensorHandle(product.astype(np.float32), addend.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
 def _allow_tensors_as_loop_bounds(interpreter):
     """Triton 3.6 calls int() on arrays, which NumPy 2.4 refuses."""
     original = interpreter._patch_lang_tensor
@@ -78,6 +88,7 @@ def use_if_there_is_no_gpu():
     from triton.runtime import interpreter
 
     _round_floats_through_torch(tl, interpreter)
+    _multiply_in_float64(interpreter)
     _allow_tensors_as_loop_bounds(interpreter)
     _scan_whole_vectors(interpreter)
     _set_up_each_module_once_per_launch(interpreter)

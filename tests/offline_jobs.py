@@ -54,10 +54,13 @@ def overreaching_loads(arch, seed):
     case = scatter_operands(seed)[1] if seed >= 0 else make_case([99], "mxfp4", "paged")
     problem = on_target(arch, case.q, case.cache, case.addressing, **case.options, backend="triton")
     ptx = compile_problem(problem)[0].asm["ptx"]
-    scales = getattr(case.cache, "scales", case.cache.data)
+    data = case.cache.data
+    if data.shape[-1] == 584:  # V4's rows are 576 bytes apart, whatever its shape says
+        data = data.as_strided((*data.shape[:2], 576), (data.stride(0), 576, 1))
+    scales = getattr(case.cache, "scales", data)
     allowed = {
         "products.py": min(map(_alignment, case.q if isinstance(case.q, tuple) else [case.q])),
-        "loaders.py": max(_alignment(case.cache.data), _alignment(scales)),
+        "loaders.py": max(_alignment(data), _alignment(scales)),
         "producer.py": _alignment(scales),
         "output.py": max(_alignment(case.options.get("out", case.q)), 4),
     }

@@ -52,6 +52,9 @@ def test_a_decode_step_compiles_whole(kv_format):
 
 @pytest.mark.parametrize("viewed", [False, True], ids=["as bytes", "viewed in the graph"])
 def test_a_pool_of_bytes_is_not_copied(viewed):
+    if viewed and torch.__version__ < "2.13":
+        pytest.skip("this torch copies any tensor that is changed through a view of another dtype")
+
     def step(pool, q, tokens, slots):
         cache = mla.Fp8Cache(pool.view(GPU.fp8_dtype) if viewed else pool, 0.25)
         mla.write_cache(cache, (tokens[:, :512], tokens[:, 512:]), slots)
@@ -83,6 +86,8 @@ def test_caches_in_dtypes_that_inductor_lacks(kv_format):
         else make_cache(values, kv_format)
         for _ in range(2)
     ]
+    if kv_format == "mxfp4" and DEVICE.type == "cpu":  # Inductor's C++ cannot store E8M0
+        caches = [mla.Mxfp4Cache(cache.data, cache.scales.view(torch.uint8)) for cache in caches]
     expected = step(caches[0], values[:2])
     assert torch.equal(torch.compile(step, fullgraph=True)(caches[1], values[:2]), expected)
     assert torch.equal(mla.dequantize(caches[1]), expected)

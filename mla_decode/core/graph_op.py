@@ -10,11 +10,9 @@ _SCHEMA = "(Tensor(a!)[] written, Tensor[] read, SymInt[] ints, float[] floats, 
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _SEPARATOR = "\x1f"
 # Inductor will not lower an op that sees these, so they travel as bytes.
-_HIDDEN_DTYPES = {
-    "e4m3fnuz": torch.float8_e4m3fnuz,
-    "e8m0": torch.float8_e8m0fnu,
-    "e2m1": torch.float4_e2m1fn_x2,
-}
+_HIDDEN_DTYPES = {"e8m0": torch.float8_e8m0fnu}
+if torch.version.cuda and torch.__version__ >= "2.12":
+    _HIDDEN_DTYPES["e4m3fnuz"] = torch.float8_e4m3fnuz
 
 
 def _hide(tensor: torch.Tensor) -> tuple[torch.Tensor, str]:

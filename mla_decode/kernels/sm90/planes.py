@@ -197,27 +197,29 @@ def unpack(
     `scales` is (terms * blocks, the same tokens).
     """
     packed = words.load(gl.DotOperandLayout(0, PRODUCT, 2))
-    halves: gl.constexpr = (gl.float16, gl.float16)
     if planes_of(C) == 1:
         planes = (packed,)
     elif C.encoding == "e4m3" and (C.block == 0 or (WORD_AXIS == 1 and scales_scores(C, S))):
         asm: gl.constexpr = _UNPACK_FP8_KEYS if WORD_AXIS == 1 else _UNPACK_FP8_VALUES
-        planes = gl.inline_asm_elementwise(asm, "=r,=r,r", [packed], halves, True, 2)
+        planes = gl.inline_asm_elementwise(
+            asm, "=r,=r,r", [packed], (gl.float16, gl.float16), True, 2
+        )
     else:
         block: gl.constexpr = FIRST * planes_of(C) // C.block
         inputs = (packed, _spread_scales(scales, block, packed, WORD_AXIS, C))
-        two: gl.constexpr = (gl.bfloat16, gl.bfloat16)
-        four: gl.constexpr = (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16)
         if C.encoding == "e2m1":
             planes = gl.inline_asm_elementwise(
-                _UNPACK_E2M1, "=r,=r,=r,=r,r,r", inputs, four, True, 2
-            )
+                _UNPACK_E2M1, "=r,=r,=r,=r,r,r", inputs,
+                (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2,
+            )  # fmt: skip
         elif scale_terms(C) == 1:
-            planes = gl.inline_asm_elementwise(_SCALE_FP8_VALUES, "=r,=r,r,r", inputs, two, True, 2)
+            planes = gl.inline_asm_elementwise(
+                _SCALE_FP8_VALUES, "=r,=r,r,r", inputs, (gl.bfloat16, gl.bfloat16), True, 2
+            )
         else:
             inputs += (_spread_scales(scales, blocks_of(C) + block, packed, WORD_AXIS, C),)
             planes = gl.inline_asm_elementwise(
-                _SCALE_FP8_VALUES_TWICE, "=r,=r,r,r,r", inputs, two, True, 2
+                _SCALE_FP8_VALUES_TWICE, "=r,=r,r,r,r", inputs, (gl.bfloat16, gl.bfloat16), True, 2
             )
     return planes
 
