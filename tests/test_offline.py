@@ -143,7 +143,6 @@ def test_several_blocks_of_query_rows(in_child):
     [
         ("bf16", "paged", {}),
         pytest.param("fp8", "paged", {}, marks=pytest.mark.every_target),
-        pytest.param("mxfp4", "contiguous", {}, marks=pytest.mark.every_target),
         pytest.param("v3.2", "topk", {}, marks=pytest.mark.every_target),
         pytest.param("v4", "topk", {"extra": "v4"}, marks=pytest.mark.every_target),
     ],

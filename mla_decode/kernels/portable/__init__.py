@@ -27,6 +27,8 @@ class PortableKernel(SplitKvKernel):
 
     def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
         """Not to one that spills."""
+        if variant.extra is not None and variant.kv.format.name == "v4":
+            return tiling.block_n == 16
         unspilled = 32 if variant.device.capability and variant.kv.format.name == "fp8" else 16
         return tiling.block_m <= unspilled
 

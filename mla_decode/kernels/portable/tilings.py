@@ -35,6 +35,8 @@ def _amd_tilings(kv_format: str, arch: str) -> list[Tiling]:
     tilings = _SMALL[::-1] if scaled_fp8 else _SMALL
     if arch == "gfx950":
         tilings = _SMALL[:1] if scaled_fp8 else [Tiling(64, 16, 4, 2), _SMALL[0]]
+        if _WITH_EVERY_FORM and kv_format == "v4":
+            tilings += _SMALL[1:]
         if kv_format == "fp8":
             tilings += [Tiling(block_n, 16, 4, 2, "native-fp8") for block_n in (64, 128)]
         if kv_format == "mxfp4":

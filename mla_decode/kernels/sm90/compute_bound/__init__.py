@@ -37,6 +37,8 @@ class ComputeBoundKernel(HopperKernel):
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
         if device.arch != "sm_90" or f"{kv_format} cache" not in self.accepts:
             return ()
+        if kv_format in ("mxfp4", "v4.1-fp4"):  # short of registers, ptxas would serialize products
+            return ()
         return _16_BIT_TILINGS if kv_format in ("bf16", "fp16") else _NARROW_TILINGS
 
     def load(self) -> tuple[Any, Any]:
