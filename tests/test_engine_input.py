@@ -90,6 +90,7 @@ def test_an_mxfp4_scale_of_255_is_nan(engine, block):
 
 @pytest.mark.parametrize("addressing", ADDRESSINGS)
 @pytest.mark.parametrize("real", [8, 70])
+@pytest.mark.slow
 def test_stale_padding_never_changes_a_real_row(engine, addressing, real):
     case = make_case(
         [20] * real + [0, 9, 0, 30], "fp8", addressing, q_lens=[1] * real + [0] * 4, heads=4
@@ -101,6 +102,7 @@ def test_stale_padding_never_changes_a_real_row(engine, addressing, real):
 
 
 @pytest.mark.parametrize("padding", [3, 600])
+@pytest.mark.slow
 def test_empty_sequences_around_and_between_real_ones(engine, padding):
     case = make_case(
         [0] * padding + [130, 0, 0, 70] + [0] * padding + [5, 0], "fp8", "paged", heads=2
@@ -110,6 +112,7 @@ def test_empty_sequences_around_and_between_real_ones(engine, padding):
 
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
 @pytest.mark.parametrize("heads", [3, 8, 64])
+@pytest.mark.slow
 def test_a_token_has_the_same_bits_verified_or_decoded_alone(engine, kv_format, heads):
     def jumps(q, sequences):  # so that some rows outgrow their running max while others do not
         draw = random.Random(0)

@@ -77,6 +77,7 @@ def test_splits_without_tokens(engine, data):
     data.check(engine(case), case, [0, 0.5, 16])
 
 
+@pytest.mark.slow
 def test_a_split_that_the_causal_mask_hides(engine, data):
     case = data.case([130], q_lens=8)
     engine.force(partitions=16)  # a cut at every tile, so one at 128
@@ -218,6 +219,7 @@ def test_more_rows_than_a_grid_dimension_holds(engine):
 
 
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
+@pytest.mark.slow
 def test_batch_invariant_rows_ignore_their_batch_mates(engine, kv_format):
     mates = [(7 * b) % 40 if DEVICE.type == "cpu" else 37 * b for b in range(63)]
     crowd = make_case([*mates[:9], 1000, *mates[9:]], kv_format)

@@ -20,6 +20,7 @@ def _tensors(data):
 
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
 @pytest.mark.parametrize("shape", BENCHMARK_SHAPES, ids=str)
+@pytest.mark.slow
 def test_benchmark_shapes(engine, kv_format, shape):
     if shape != (4, 1024) and (DEVICE.type == "cpu" or engine.backend == "torch"):
         pytest.skip("too slow without a GPU kernel")

@@ -201,6 +201,7 @@ def find_range(
         )
         scanned += near.shape[0]
     sequence = tl.where(start < stop, sequence, batch.size)
+    sequence_step = tl.where(start < stop, sequence_step, start)  # or a split would step back
     return Cursor(start, stop, steps, sequence, sequence_step, batch.total_q - busy)
 
 
