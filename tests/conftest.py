@@ -24,9 +24,11 @@ import mla_decode  # noqa: E402
 from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
 from mla_decode.formats.layout import describe_cache  # noqa: E402
 from mla_decode.kernels.cache_write import describe_write  # noqa: E402
+from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS  # noqa: E402
+from mla_decode.kernels.triton_compat import TRITON_VERSION  # noqa: E402
 from mla_decode.runtime import dispatch  # noqa: E402
 
-_OWN_KERNELS = {"sm_90": ["hopper"], "gfx950": ["gfx950"]}
+_OWN_KERNELS = {"sm_90": ["hopper", "hopper-wide"], "gfx950": ["gfx950"]}
 KERNELS = ["portable", *_OWN_KERNELS.get(EMULATED_ARCH or GPU.arch, [])]
 
 
@@ -73,14 +75,25 @@ class Engine:
 
     def __init__(self, backend, monkeypatch):
         self.backend, self._monkeypatch = backend, monkeypatch
+        if backend == "hopper-wide":  # with few rows too, where it is no default
+            if TRITON_VERSION not in TRITONS_WITH_PASS:
+                pytest.skip("this Triton does not get the compute-bound kernel")
+            self.backend = "hopper"
+            (wide,) = (kernel for kernel in dispatch.KERNELS if kernel.name == backend)
+            self.force(kernel=backend, tiling=lambda call: wide.usable_tilings(call.variant)[-1])
 
     def force(self, **fields):
-        """Override fields of the default `Config`."""
+        """Override fields of the default `Config`, with values or functions of the problem."""
         choose = dispatch.choose
 
         def forced(problem, table):
             _, config = choose(problem, table)
-            config = config._replace(**fields)
+            config = config._replace(
+                **{
+                    name: field(problem) if callable(field) else field
+                    for name, field in fields.items()
+                }
+            )
             return next(k for k in dispatch.KERNELS if k.name == config.kernel), config
 
         self._monkeypatch.setattr(dispatch, "choose", forced)

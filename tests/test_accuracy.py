@@ -154,8 +154,8 @@ def _every_tiling(gpu, formats):
 @pytest.mark.parametrize(
     ("kv_format", "owner", "tiling"), _every_tiling(GPU, [*TASK_FORMATS, "v3.2", "v4", "v4.1-fp8"])
 )
-def test_every_tiling_of_this_device(kernel, kv_format, owner, tiling):
-    if kernel.backend not in owner.backends:
+def test_every_tiling_of_this_device(request, kernel, kv_format, owner, tiling):
+    if request.node.callspec.params["kernel"] != owner.name:
         pytest.skip("a tiling of another kernel")
     case = make_case([500, 70], kv_format, "paged", heads=max(16, tiling.block_m - 8))
     kernel.force(kernel=owner.name, tiling=tiling, partitions=3)

@@ -11,7 +11,8 @@ from benchmarks.offline import example_problem
 from mla_decode.api import compiling
 from mla_decode.kernels import interface
 from mla_decode.kernels.common.arguments import Batch, Queries, Results
-from mla_decode.kernels.sm90.role_pass import TRITONS_WITH_ROLE_PASS
+from mla_decode.kernels.sm90 import cost
+from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 from mla_decode.runtime import dispatch
 from mla_decode.runtime.registry import KERNELS
@@ -29,14 +30,14 @@ def _sized(problem, batch, kv_len, q_len=1):
         ("sm_90", "fp8", 16, 64, 1024, "hopper", (64, 16, 8, 2), 128),
         ("sm_90", "fp8", 16, 256, 8192, "hopper", (64, 16, 8, 2), 128),
         ("sm_90", "bf16", 16, 1, 300, "hopper", (64, 16, 4, 2), 5),
-        ("sm_90", "bf16", 16, 64, 1024, "hopper", (64, 16, 4, 2), 64),
+        ("sm_90", "bf16", 16, 64, 1024, "hopper", (64, 16, 4, 2), 128),
         ("sm_90", "bf16", 16, 256, 8192, "hopper", (64, 16, 4, 2), 128),
         ("sm_90", "mxfp4", 16, 4, 1024, "hopper", (128, 16, 8, 2), 32),
         ("sm_90", "mxfp4", 16, 64, 1024, "hopper", (128, 16, 8, 2), 128),
-        ("sm_90", "fp8", 32, 64, 4096, "hopper", (128, 32, 8, 2), 128),
-        ("sm_90", "bf16", 64, 64, 4096, "hopper", (64, 64, 8, 2), 128),
+        ("sm_90", "fp8", 32, 64, 4096, "hopper-wide", (64, 32, 4, 3), 128),
+        ("sm_90", "bf16", 64, 64, 4096, "hopper-wide", (32, 64, 4, 4), 128),
         ("sm_90", "fp8", 128, 64, 4096, "hopper-wide", (64, 64, 4, 3), 64),
-        ("sm_90", "bf16", 128, 64, 4096, "hopper-wide", (32, 64, 4, 5), 64),
+        ("sm_90", "bf16", 128, 64, 4096, "hopper-wide", (32, 64, 4, 4), 64),
         ("gfx950", "bf16", 16, 64, 8192, "gfx950", (64, 16, 4, 2, "exact", True), 256),
         ("gfx950", "fp8", 16, 4, 1024, "gfx950", (128, 16, 4, 2, "exact", True), 32),
         ("gfx950", "mxfp4", 32, 64, 8192, "gfx950", (128, 16, 4, 2, "exact", False), 128),
@@ -47,10 +48,27 @@ def _sized(problem, batch, kv_len, q_len=1):
     ],
 )
 def test_default_settings(arch, kv_format, heads, batch, kv_len, kernel, tiling, partitions):
-    if kernel == "hopper-wide" and TRITON_VERSION not in TRITONS_WITH_ROLE_PASS:
+    if kernel == "hopper-wide" and TRITON_VERSION not in TRITONS_WITH_PASS:
         pytest.skip("this Triton does not get the wide kernel")
     problem = _sized(example_problem(arch, kv_format, heads=heads), batch, kv_len)
     assert dispatch.choose(problem, None).config == (kernel, interface.Tiling(*tiling), partitions)
+
+
+@pytest.mark.parametrize("kv_format", ["bf16", "fp8"])
+@pytest.mark.parametrize("heads", [16, 32, 64, 128])
+@pytest.mark.parametrize("batch", [1, 8, 48, 160])
+def test_a_block_table_far_wider_than_the_lengths_costs_little(kv_format, heads, batch):
+    """By the model's own times, for ragged lengths of about 4,000."""
+    example = example_problem("sm_90", kv_format, "paged", heads)
+    work = cost.work_of(_sized(example, batch, 4000))
+
+    def microseconds(pages):
+        kernel, (_, tiling, partitions) = dispatch.choose(_sized(example, batch, 64 * pages), None)
+        tile_time = kernel.tile_times.of(kv_format, tiling)
+        return cost.microseconds(example.variant, tiling, tile_time, work, partitions, False)
+
+    ratios = [microseconds(pages) / microseconds(128) for pages in (2560, 2**14)]
+    assert max(ratios) < 1.2
 
 
 @pytest.mark.parametrize(
@@ -105,7 +123,8 @@ def test_a_feature_that_no_kernel_lists_is_refused_by_all(monkeypatch):
     monkeypatch.setattr(interface, "features_of", lambda variant: ("novelty",))
     for kernel in KERNELS:
         arch = "sm_90" if "hopper" in kernel.backends else "gfx950"
-        assert kernel.refusal(example_problem(arch, "fp8")) == "it takes no novelty"
+        problem = example_problem(arch, "fp8", heads=13)  # refusals are cached, so like no other
+        assert kernel.refusal(problem) == "it takes no novelty"
 
 
 def test_a_gpu_that_no_tiling_fits_takes_pytorch_with_one_warning():

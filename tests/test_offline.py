@@ -16,8 +16,8 @@ from benchmarks.isa import measure, offered_configs, ptxas_warnings
 from benchmarks.offline import SMS
 from mla_decode.core.device import Device
 from mla_decode.kernels.interface import Config, Tiling
+from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS, finish_ptx
 from mla_decode.kernels.sm90.eviction import TRITONS_WITH_POLICY, apply_copy_policy
-from mla_decode.kernels.sm90.role_pass import TRITONS_WITH_ROLE_PASS
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 
 pytestmark = pytest.mark.offline
@@ -96,7 +96,7 @@ def test_hoppers_tilings(in_child, kv_format, config):
     addressing = ["contiguous", "paged", "indices"][(tiling.stages + tiling.block_m // 32) % 3]
     figures = in_child(measure, "sm_90", kv_format, config, addressing)
     _assert_sound_on_sm_90(figures, tiling.block_m)
-    wanted = tiling.block_m < 64 and TRITON_VERSION in TRITONS_WITH_POLICY
+    wanted = TRITON_VERSION in TRITONS_WITH_POLICY
     copies = re.findall(r"cp\.async\.cg.*", figures.ptx)
     assert {"L2::cache_hint" in copy and "copy_policy" in copy for copy in copies} == {wanted}
     if wanted:  # a policy travels in a pair of uniform registers, and an odd first one is illegal
@@ -142,27 +142,42 @@ def test_several_blocks_of_query_rows(in_child):
     ("kv_format", "addressing", "keywords"),
     [
         ("bf16", "paged", {}),
-        pytest.param("fp8", "paged", {}, marks=pytest.mark.every_target),
-        pytest.param("v3.2", "topk", {}, marks=pytest.mark.every_target),
-        pytest.param("v4", "topk", {"extra": "v4"}, marks=pytest.mark.every_target),
+        ("fp8", "paged", {"heads": 32}),
+        *(
+            pytest.param(*call, marks=pytest.mark.every_target)
+            for call in [
+                ("fp8", "paged", {}),
+                ("fp8", "contiguous", {"batch_invariant": True}),
+                ("mxfp4", "paged", {}),
+                ("v3.2", "topk", {}),
+                ("v4", "topk", {"extra": "v4"}),
+                ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
+            ]
+        ),
     ],
     ids=str,
 )
 def test_the_wide_kernels_products_overlap(in_child, kv_format, addressing, keywords):
-    if TRITON_VERSION not in TRITONS_WITH_ROLE_PASS:
+    if TRITON_VERSION not in TRITONS_WITH_PASS:
         pytest.skip("this Triton does not get the wide kernel")
-    figures = in_child(measure, "sm_90", kv_format, None, addressing, heads=128, **keywords)
-    assert "compute_bound_kernel" in figures.ptx and figures.shared <= _shared_bytes("sm_90")
-    assert ptxas_warnings(figures.ptx) == [] and _count(figures, "STL") == 0
+    keywords = {"heads": 128, **keywords}
+    figures, scratch = in_child(offline_jobs.wide_kernel, "sm_90", kv_format, addressing, keywords)
+    assert figures.shared <= _shared_bytes("sm_90") and ptxas_warnings(figures.ptx) == []
+    assert _count(figures, "HGMMA") and _count(figures, "STL") == 0
+    # The two consumers would share any scratch. The producer has some, so it can be found.
+    assert scratch["producer"] and scratch["consumers"] == []
 
 
-# Bytes of stack. For these, ptxas prefers a few spills to more registers, or has none left.
-_KNOWN_SPILLS = {("sm_89", "fp16"): 8, ("sm_100", "bf16"): 40, ("sm_120", "mxfp4"): 8}
+def test_the_wide_kernels_pass_fails_loudly_and_leaves_other_kernels_alone():
+    assert finish_ptx(".entry memory_bound_kernel") == ".entry memory_bound_kernel"
+    with pytest.raises(RuntimeError, match="this Triton's PTX has no"):
+        finish_ptx(".entry compute_bound_kernel")
 
 
 def _defaults():
     calls = [("bf16", "contiguous", {}), ("fp8", "paged", {"heads": 128}), ("mxfp4", "paged", {})]
     calls += [("v3.2", "topk", {}), ("v4", "topk", {"extra": "v4"})]
+    calls += [("bf16", "paged", {"heads": 64})]
     for arch in [arch for arch in SMS if arch != "sm_75"]:
         more = [
             ("fp8", "contiguous", {}), ("v3.2-no-rope", "topk", {}),
@@ -181,8 +196,7 @@ def test_portable_defaults_fit_and_do_not_spill(in_child, arch, kv_format, addre
     figures = in_child(measure, arch, kv_format, None, addressing, backend="portable", **keywords)
     assert figures.shared <= _shared_bytes(arch) and _count(figures, "mfma|wmma|MMA")
     # With batch invariance, the second accumulator may wait on the stack.
-    most = _KNOWN_SPILLS.get((arch, kv_format), 0) + MORE_SPILLS
-    assert figures.spills <= most or "batch_invariant" in keywords
+    assert figures.spills <= MORE_SPILLS or "batch_invariant" in keywords
 
 
 @pytest.mark.parametrize("seed", range(-1, 6))

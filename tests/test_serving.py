@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case
+from cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case, normal
 
-from mla_decode import write_cache
+from mla_decode import decode, write_cache
 
 
 @pytest.mark.gpu
@@ -22,14 +22,17 @@ def test_no_call_waits_for_the_gpu(kernel):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
-def test_two_streams_at_once(kernel, graphs):
-    kernel.force(partitions=32)  # so that both fit the GPU together
-    cases = [make_case([9000, 3000], "fp8", seed=seed) for seed in (1, 2)]
+@pytest.mark.parametrize(("addressing", "partitions"), [("contiguous", 32), ("paged", 100)])
+def test_two_streams_at_once(kernel, graphs, addressing, partitions):
+    """With room on the GPU for both launches, and with room for only a part of the second."""
+    kernel.force(partitions=partitions)
+    cases = [make_case([9000, 3000], "fp8", addressing, seed=seed) for seed in (1, 2)]
     alone = [kernel(case)[0] for case in cases]
     mismatches = [torch.zeros((), device=DEVICE) for _ in cases]
 
     def step(at):
-        mismatches[at] += kernel(cases[at])[0].ne(alone[at]).sum()
+        outs = [kernel(cases[at])[0] for _ in range(3)]
+        mismatches[at] += sum(out.ne(alone[at]).sum() for out in outs)
 
     steps = [lambda at=at: step(at) for at in (0, 1)]
     for at in (0, 1) if graphs else ():
@@ -47,6 +50,31 @@ def test_two_streams_at_once(kernel, graphs):
                 run()
     torch.cuda.synchronize()
     assert [count.item() for count in mismatches] == [0, 0]
+
+
+@pytest.mark.gpu
+def test_a_call_sees_all_that_the_kernels_just_before_it_wrote(kernel):
+    """A launch may start before they end. In a graph nothing lies between them."""
+    case = make_case([3000, 500], "bf16", "paged", width=512)
+    slots, tokens = case.addressing.table[:, 0] * 16, 4 * normal(8, 2, 512).to(DEVICE)
+    options = {**case.options, "backend": kernel.backend}
+
+    def layers(settle):
+        q = case.q
+        for layer in tokens:
+            write_cache(case.cache, layer, slots)
+            for _ in range(2):
+                settle()
+                q = decode(q, case.cache, case.addressing, **options)
+        return q
+
+    expected = layers(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = layers(lambda: None)
+    for _ in range(20):
+        out.zero_()
+        graph.replay()
+        assert out.equal(expected)
 
 
 @pytest.mark.gpu

@@ -19,15 +19,20 @@ from .submit import check_numbers, check_table
 from .writing import check_write, writes_in_triton
 
 _MOST_ROWS = 64 * (MOST_Q_BLOCKS + 1)  # more rows than this bring no other kernel
+_LITTLE_AND_MUCH_WORK = (1, 1), (1024, 2**20)  # batch, length
 
 
 def _problems_like(
     example: Problem, max_q_len: int, table: TuningTable | None
 ) -> Iterator[Problem]:
-    """A kernel is chosen by the rows of a sequence, or else by an entry of the table."""
+    """A kernel is chosen by a sequence's rows and the amount of work, or by the table."""
     shape = example.shape
     longest = 1 if shape.addressing == "topk" else min(max_q_len, -(-_MOST_ROWS // shape.heads))
-    shapes = [shape._replace(q_len=q_len, batch=1) for q_len in range(1, longest + 1)]
+    shapes = [
+        shape._replace(q_len=q_len, batch=batch, kv_len=kv_len)
+        for q_len in range(1, longest + 1)
+        for batch, kv_len in _LITTLE_AND_MUCH_WORK
+    ]
     for tuned, *_ in () if table is None else entries_for(table, example.variant.device):
         if tuned.q_len <= max_q_len:
             shapes.append(shape._replace(q_len=tuned.q_len, batch=tuned.batch, kv_len=tuned.kv_len))

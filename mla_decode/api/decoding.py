@@ -58,15 +58,14 @@ def flatten_call(
         dealing, total_lengths = (shard.rank, shard.ranks, shard.block), shard.total_lengths
     if not (backend is None or isinstance(backend, str)):
         raise TypeError(f"backend must be a str or None, not {type(backend).__name__}")
-    operands = Operands(
-        q, kv, kv_scale, extents, indices, qo_indptr, q_rope, None, *second,
-        total_lengths, sink, out,
+    new = tuple.__new__  # a third of the time of calling the class
+    first = q, kv, kv_scale, extents, indices, qo_indptr, q_rope, None
+    options = (
+        cache_kind, kind, equal_length, bool(causal), bool(return_lse), bool(batch_invariant),
+        backend, False, max_sms, extra_kind, dealing,
     )  # fmt: skip
-    flags = bool(causal), bool(return_lse), bool(batch_invariant)
-    options = Options(
-        cache_kind, kind, equal_length, *flags, backend, False, max_sms, extra_kind, dealing
-    )
-    return operands, options, Factors(sm_scale, factor, extra_factor)
+    operands = new(Operands, first + second + (total_lengths, sink, out))
+    return operands, new(Options, options), new(Factors, (sm_scale, factor, extra_factor))
 
 
 class _Keywords(TypedDict, total=False):

@@ -1,6 +1,5 @@
 """What a kernel tells the dispatcher. A kernel's folder must import without Triton."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -36,7 +35,6 @@ class Launch(Protocol):
     def __call__(self, operands: Operands, factors: Factors, out: Any, lse: Any) -> None: ...
 
 
-@functools.lru_cache(maxsize=1024)
 def features_of(variant: Variant) -> tuple[str, ...]:
     """What a kernel must accept to run this. A new feature is refused until a kernel lists it."""
     kv, dtypes = variant.kv, variant.dtypes
@@ -70,10 +68,11 @@ class Kernel:
 
     def refusal(self, problem: Problem) -> str | None:
         """Why it cannot run this, if it cannot."""
-        features = features_of(problem.variant)
-        if self.accepts.issuperset(features):
-            return None
-        return f"it takes no {next(name for name in features if name not in self.accepts)}"
+        return self.missing_feature(problem.variant)
+
+    def missing_feature(self, variant: Variant) -> str | None:
+        missing = [name for name in features_of(variant) if name not in self.accepts]
+        return f"it takes no {missing[0]}" if missing else None
 
     def takes(self, problem: Problem, config: Config) -> bool:
         """Whether it can run this with a table's config."""

@@ -79,15 +79,15 @@ class Binary:
 
     def __init__(self, kernel: Any, stand_ins: tuple[Any, ...], **options: Any) -> None:
         self.kernel, self.stand_ins, self.options = kernel, stand_ins, options
-        self.ptx_pass: Callable[[str], str] | None = None
+        self.ptx_passes: tuple[Callable[[str], str], ...] = ()
         self.compiled: Any = None
 
     def submit(self) -> Any:
         return self.kernel.warmup(*self.stand_ins, grid=(1,), **self.options)
 
     def compile(self) -> Any:
-        if self.ptx_pass is not None:
-            with _passing_ptx_through(self.ptx_pass):
+        if self.ptx_passes:
+            with _passing_ptx_through(*self.ptx_passes):
                 return self.submit()
         return self.submit()
 
@@ -104,6 +104,12 @@ class Binary:
         before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
         if compiled is None or getattr(before, "calls", before) or getattr(after, "calls", after):
             self.launcher((programs, 1, 1))(*arguments, stream=stream)
+        elif TRITON_VERSION == (3, 6):  # its launcher would look for scratch that we do not use
+            run = compiled.run
+            run.launch(
+                programs, 1, 1, stream, compiled.function, run.launch_cooperative_grid,
+                run.launch_pdl, None, None, compiled.packed_metadata, None, None, None, *arguments,
+            )  # fmt: skip
         else:
             handles = compiled.function, compiled.packed_metadata
             compiled.run(programs, 1, 1, stream, *handles, None, None, None, *arguments)
@@ -116,7 +122,7 @@ _hook_lock = threading.Lock()
 def _passing_ptx_through(*passes: Callable[[str], str]) -> Iterator[None]:
     """Puts passes between Triton and ptxas, behind any hook that the user has set.
 
-    Each must leave alone the kernels that are not its own.
+    Each must leave alone the kernels that are not its own, and work in any order.
     """
 
     def hook(*arguments: Any) -> Any:
@@ -143,7 +149,7 @@ def compile_together(binaries: Iterable[Binary]) -> None:
     """Compile on several threads, and load onto the current device."""
     waiting = [binary for binary in binaries if binary.compiled is None and not INTERPRETED]
     with contextlib.ExitStack() as stack:
-        if passes := {binary.ptx_pass for binary in waiting if binary.ptx_pass}:
+        if passes := {run: None for binary in waiting for run in binary.ptx_passes}:
             stack.enter_context(_passing_ptx_through(*passes))
         stack.enter_context(triton.AsyncCompileMode(stack.enter_context(ThreadPoolExecutor())))
         futures = [binary.submit() for binary in waiting]

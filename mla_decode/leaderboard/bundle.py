@@ -29,7 +29,7 @@ _NONE = (
     "S.extra", "S.shard", "at.extra", "problem.extra", "variant.extra", "variant.shard",
     "options.extra_kind", "options.shard", "problem.options.max_sms", "results.lse", "results.sink",
     "queries.rope", "queries.scale", "metas.sink", "metas.q_scale", "metas.q_rope", "metas.out",
-    "operands.out", "operands.sink", "operands.q_rope", "operands.q_scale", "lse", "self.ptx_pass",
+    "operands.out", "operands.sink", "operands.q_rope", "operands.q_scale", "lse",
 )  # fmt: skip
 _FALSE = (
     "check_indices", "options.with_lse", "variant.with_lse", "variant.batch_invariant", "alone",
@@ -38,7 +38,7 @@ _FALSE = (
     "self.scale_place == 'page'", "C.scale_encoding == 'fp32'", "C.scale_encoding == 'e4m3'",
     "S.kv.latent.width < S.value_width", "F.latent.width < S.value_width",
     "columns.shape[1] != COUNT", "S.bf16_partials", "source.scales is None",
-    "WAIT is not None",
+    "WAIT is not None", "self.ptx_passes",
 )  # fmt: skip
 _TRUE = "S.split", "spec.split", "S.causal", "C.scale_encoding == 'e8m0'", "F.rope is not None"
 _ADDRESSING = "S.addressing", "addressing", "options.addressing", "self._addressing"

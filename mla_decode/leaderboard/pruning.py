@@ -77,7 +77,7 @@ def prune_branches(source: str, facts: Mapping[str, Any]) -> str:
 
 
 def prune_definitions(source: str, unused_methods: Collection[str]) -> str:
-    """Without these methods, docstrings, and the annotations that Triton does not read."""
+    """Without these methods, docstrings, and what only a type checker reads."""
     lines: list[str | None] = [*source.splitlines(), None]
     for node in ast.walk(ast.parse(source)):
         if (
@@ -88,6 +88,11 @@ def prune_definitions(source: str, unused_methods: Collection[str]) -> str:
             start, stop = node.body[0].lineno - 1, node.body[0].end_lineno or 0
             stop += lines[stop] == ""
             lines[start:stop] = [None] * (stop - start)
+        if isinstance(node, ast.Assert) and node.lineno == node.end_lineno:
+            lines[node.lineno - 1] = None
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Attribute):
+            if line := lines[node.lineno - 1]:
+                lines[node.lineno - 1] = line.replace(f": {ast.unparse(node.annotation)}", "", 1)
         if not isinstance(node, ast.FunctionDef):
             continue
         if node.col_offset and node.name in unused_methods:

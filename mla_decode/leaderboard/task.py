@@ -38,9 +38,11 @@ def pick_cache(data: TaskInput, kv_format: str | None) -> tuple[str, Any, Any]:
     if not config.keys() >= _REQUIRED_KEYS:
         raise ValueError(f"config lacks {sorted(_REQUIRED_KEYS - config.keys())}")
     if kv_format is None:
-        if not (held := [name for name in TASK_FORMATS if name in kv_data]):
+        for kv_format in TASK_FORMATS:
+            if kv_format in kv_data:
+                break
+        else:
             raise ValueError(f"kv_data must hold one of {TASK_FORMATS}, but holds {list(kv_data)}")
-        kv_format = held[0]
     elif kv_format not in TASK_FORMATS:
         raise ValueError(f"kv_format must be one of {TASK_FORMATS} or None, not {kv_format!r}")
     elif kv_format not in kv_data:

@@ -57,5 +57,9 @@ class Shape(NamedTuple):
     addressing: str | None = None  # in a table, None stands for all but top-k
     extra_format: str | None = None
 
+    @property
+    def rows(self) -> int:
+        return self.heads * self.q_len
+
 
 Result = tuple[torch.Tensor, torch.Tensor | None]  # the output and the LSE

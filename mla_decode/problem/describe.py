@@ -86,6 +86,11 @@ def operand_names(addressing: str) -> Operands:
     )  # fmt: skip
 
 
+@functools.cache
+def _name_prefixes(addressing: str) -> list[tuple[str]]:
+    return [(name,) for name in operand_names(addressing)]
+
+
 def fingerprint(operands: Operands, addressing: str) -> tuple[Any, ...]:
     """Each operand's `TensorMeta` less its name. This runs on every call, so it is kept bare."""
     try:
@@ -217,8 +222,8 @@ def _check_shard(metas: Operands, options: Options, batch: int) -> None:
 
 def describe(prints: tuple[Any, ...], options: Options, has_factors: tuple[bool, bool]) -> Problem:
     """`prints` is the operands' `fingerprint`."""
-    new, names = tuple.__new__, operand_names(options.addressing)  # far quicker than the classes
-    metas = new(Operands, [p and new(TensorMeta, (names[at],) + p) for at, p in enumerate(prints)])
+    new, names = tuple.__new__, _name_prefixes(options.addressing)  # far quicker than the classes
+    metas = new(Operands, [p and new(TensorMeta, name + p) for name, p in zip(names, prints)])  # noqa: B905
     q = _present(metas.q, "q")
     require_meta(q, _Q_DTYPES, q.device)
     data = _present(metas.kv, "cache data")
@@ -271,10 +276,10 @@ def describe(prints: tuple[Any, ...], options: Options, has_factors: tuple[bool,
         options.addressing, q_aligned, out_aligned, causal, options.with_lse,
         options.batch_invariant, options.shard if causal else None,
     )  # fmt: skip
-    shape = Shape(
+    shape = new(Shape, (
         kv.format.name, heads, -(-total_q // (batch or 1)), batch, kv_len,
         kv.format.key_width, options.addressing, extra and extra.format.name,
-    )  # fmt: skip
+    ))  # fmt: skip
     strides = q_strides, rope_strides, out_strides
     return Problem(variant, shape, options, total_q, *strides, sizes, extra_sizes)
 

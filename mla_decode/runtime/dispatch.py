@@ -56,7 +56,7 @@ class _AttendToNothing:
             lse.fill_(-torch.inf)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=128)  # more would make each new shape pay for cold memory
 def plan_call(
     prints: tuple[Any, ...], options: Options, has_factors: tuple[bool, bool], table: Tuning | None
 ) -> tuple[Problem, Launch, list[tuple[int, int]]]:

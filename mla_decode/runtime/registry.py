@@ -8,11 +8,12 @@ from ..kernels.pytorch import TorchKernel
 from ..kernels.sm90.compute_bound import ComputeBoundKernel
 from ..kernels.sm90.memory_bound import MemoryBoundKernel
 
+_MEMORY_BOUND = MemoryBoundKernel()
 KERNELS: tuple[Kernel, ...] = (
     AiterKernel(dynamic=False),
     AiterKernel(dynamic=True),
-    ComputeBoundKernel(),
-    MemoryBoundKernel(),
+    ComputeBoundKernel(rival=_MEMORY_BOUND),
+    _MEMORY_BOUND,
     Gfx950Kernel(),
     PortableKernel(),
     TorchKernel(),

@@ -91,6 +91,7 @@ class Spec(NamedTuple):
     non_temporal: bool
     arch: str
     bf16_partials: bool = False
+    upkeep_steps: int = 1
     evict_first: bool = False  # whether Hopper's pass over the PTX will run
 
 

@@ -11,7 +11,7 @@ from ...problem.describe import Problem, Variant
 from ..interface import Tiling
 from ..triton_compat import ANY_FLOAT, ANY_INT32, ANY_INT64, Constants, Pointer, addressing_for
 from .arguments import Batch, CacheSpec, Queries, Results, Shard, Source, Spec
-from .split_kv import count_q_blocks
+from .split_kv import count_q_blocks, usable_sms
 
 NOTE_FIELDS = 8  # int32 for each program, behind the partials
 
@@ -30,7 +30,7 @@ def specify_cache(layout: CacheLayout, paged: bool) -> CacheSpec:
 def specify(variant: Variant, tiling: Tiling, many_q_blocks: bool) -> Spec:
     return Spec(
         kv=specify_cache(variant.kv, variant.addressing == "paged"),
-        extra=variant.extra and specify_cache(variant.extra, False),
+        extra=specify_cache(variant.extra, False) if variant.extra else None,
         value_width=variant.kv.format.value_width,
         addressing=variant.addressing,
         heads=variant.heads,
@@ -38,7 +38,7 @@ def specify(variant: Variant, tiling: Tiling, many_q_blocks: bool) -> Spec:
         q_alignment=8 if variant.q_aligned else 1,
         out_alignment=16 // variant.dtypes.out.itemsize if variant.out_aligned else 1,
         causal=variant.causal,
-        shard=variant.shard and Shard(*variant.shard),
+        shard=Shard(*variant.shard) if variant.shard else None,
         split=not variant.batch_invariant,
         many_q_blocks=many_q_blocks,
         **tiling._asdict(),
@@ -120,12 +120,12 @@ class Plan:
         self, problem: Problem, tiling: Tiling, partitions: int, most_programs: int = 2**30
     ) -> None:
         shape, variant = problem.shape, problem.variant
-        self.q_blocks = count_q_blocks(problem, tiling)
+        self.q_blocks = count_q_blocks(shape.rows, tiling, usable_sms(problem))
         self.partitions = min(partitions, most_programs // self.q_blocks)
         self.programs = self.partitions * self.q_blocks
-        # The widest tilings always count their blocks, so that a deployment needs few kernels.
-        self.many_q_blocks = self.q_blocks > 1 or tiling.block_m >= 64
-        rows = 0 if variant.batch_invariant else 2 * self.programs * tiling.block_m
+        # The wider tilings always count their blocks, so that a deployment needs few kernels.
+        self.many_q_blocks = self.q_blocks > 1 or tiling.block_m > 16
+        rows = 2 * self.programs * tiling.block_m
         width = variant.kv.format.value_width
         self._scratch_size = rows * (width + 2) + NOTE_FIELDS * self.programs
         self._address = addressing_for(variant.torch_device)

@@ -1,7 +1,7 @@
 """Split-KV scheduling: who reads which tokens, worked out by every program for itself.
 
 The batch is laid end to end on a line of *steps*. A *work item* is one pass over a sequence, for
-`block_m * q_blocks` of its query rows; it takes a step per tile and one more for its own upkeep.
+`block_m * q_blocks` of its query rows; it takes a step per tile, then some for its own upkeep.
 Each *partition* takes an equal range of the line, which cuts the items there into *splits*. A
 sequence with no keys or no queries takes no steps.
 
@@ -46,7 +46,7 @@ class Cursor(NamedTuple):
 
     step: tl.tensor
     stop: tl.tensor  # where its range ends
-    steps: tl.tensor  # the whole line's length, at least one step per partition
+    steps: tl.tensor  # the whole line's length, with any idle steps at its end
     sequence: tl.tensor
     sequence_step: tl.tensor  # where that sequence begins
     idle_tokens: tl.tensor  # of q, in the whole batch: those that no split will write
@@ -125,7 +125,7 @@ def measure(batch: Batch, sequence: tl.tensor, place: Place, S: tl.constexpr) ->
         q_start = load_clamped(batch.qo_indptr + at, 0, batch.total_q)
         q_stop = load_clamped(batch.qo_indptr + at + 1, q_start, batch.total_q)
     q_stop = tl.where(sequence < batch.size, q_stop, q_start)
-    item_steps = (tl.maximum(kv_len, 0) + (S.block_n - 1)) // S.block_n + 1
+    item_steps = (tl.maximum(kv_len, 0) + (S.block_n - 1)) // S.block_n + S.upkeep_steps
     items = tl.maximum((q_stop - q_start) * S.heads - 1, 0) // (S.block_m * place.q_blocks) + 1
     steps = tl.minimum(items.to(tl.int64) * item_steps, _MOST_STEPS).to(tl.int32)
     steps = tl.where((kv_len > 0) & (q_stop > q_start), steps, 0)
@@ -187,7 +187,8 @@ def find_range(
     for first in range(near.shape[0], live, far.shape[0]):
         more, tokens = _count_work(measure(batch, first + far, place, S), first + far < live)
         used, busy = _add_steps(used, tl.reduce(more, 0, _add_steps)), busy + tokens
-    steps, partition, partitions = tl.maximum(used, place.partitions), place[0], place[1]
+    partition, partitions = place[0], place[1]
+    steps = tl.maximum(used, partitions * S.upkeep_steps)  # a shorter range would not pay its way
     each, spare = steps // partitions, steps % partitions  # so that no product can overflow
     start = tl.minimum(partition * each + partition * spare // partitions, used)
     stop = tl.minimum((partition + 1) * each + (partition + 1) * spare // partitions, used)

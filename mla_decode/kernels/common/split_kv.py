@@ -32,16 +32,16 @@ def usable_sms(problem: Problem) -> int:
     return min(sms, problem.options.max_sms) if problem.options.max_sms else sms
 
 
-def count_q_blocks(problem: Problem, tiling: Tiling) -> int:
+def count_q_blocks(rows: int, tiling: Tiling, sms: int) -> int:
     """Programs that read the same tokens at the same time, so that all but one find them in L2."""
-    blocks = -(-problem.shape.heads * problem.shape.q_len // tiling.block_m)
-    return min(blocks, MOST_Q_BLOCKS, usable_sms(problem)) if blocks > 1 else 1
+    return min(-(-rows // tiling.block_m), MOST_Q_BLOCKS, sms) or 1
 
 
 class SplitKvKernel(Kernel):
     most_programs_per_sm = 4
 
     def __init__(self) -> None:
+        self.cached_refusal = functools.cache(self.variant_refusal)
         self.usable_tilings = functools.cache(self._usable_tilings)
         self.default_tiling = functools.lru_cache(maxsize=4096)(self._default_tiling)
 
@@ -67,9 +67,11 @@ class SplitKvKernel(Kernel):
         return 1
 
     def refusal(self, problem: Problem) -> str | None:
-        variant = problem.variant
+        return self.cached_refusal(problem.variant)
+
+    def variant_refusal(self, variant: Variant) -> str | None:
         return (
-            super().refusal(problem)
+            self.missing_feature(variant)
             or triton_refusal(variant.torch_device, variant.device.is_gpu)
             or (None if self.usable_tilings(variant) else f"no tiling fits {variant.device.arch}")
         )
@@ -82,12 +84,14 @@ class SplitKvKernel(Kernel):
     def most_partitions(self, problem: Problem, tiling: Tiling) -> int:
         """Under `max_sms` there are no more programs than that, so they can occupy no more SMs."""
         per_sm = 1 if problem.options.max_sms else self.most_programs_per_sm
-        return per_sm * usable_sms(problem) // count_q_blocks(problem, tiling)
+        sms = usable_sms(problem)
+        return per_sm * sms // count_q_blocks(problem.shape.rows, tiling, sms)
 
     def default_partitions(self, problem: Problem, tiling: Tiling) -> int:
         batch, kv_len = problem.shape.batch, problem.shape.kv_len
         per_sm = 1 if problem.options.max_sms else self.resident_programs(problem, tiling)
-        most = per_sm * usable_sms(problem) // count_q_blocks(problem, tiling)
+        sms = usable_sms(problem)
+        most = per_sm * sms // count_q_blocks(problem.shape.rows, tiling, sms)
         most = min(most, batch * -(-kv_len // tiling.block_n)) or 1
         # If lengths are equal, cuts between sequences save combining, which is worth idle SMs.
         for partitions in range(most, most * 9 // 10, -1):
@@ -98,14 +102,14 @@ class SplitKvKernel(Kernel):
     def default_config(self, problem: Problem) -> Config:
         shape, variant = problem.shape, problem.variant
         tiling = self.default_tiling(
-            variant, shape.heads * (1 if variant.batch_invariant else shape.q_len)
+            variant, shape.heads if variant.batch_invariant else shape.rows
         )
         return Config(self.name, tiling, self.default_partitions(problem, tiling))
 
     def candidates(self, problem: Problem) -> Iterator[Config]:
         shape, sms = problem.shape, usable_sms(problem)
         tilings = self.usable_tilings(problem.variant)
-        rows = max(shape.heads * shape.q_len, min(tiling.block_m for tiling in tilings))
+        rows = max(shape.rows, min(tiling.block_m for tiling in tilings))
         for tiling in tilings:
             if tiling.block_m < 2 * rows:
                 usual = self.default_partitions(problem, tiling)

@@ -40,7 +40,7 @@ def _combine_part(
     rounds = tl.cdiv(group.splits, SPLITS) if SPLITS == 64 else 1
     for at in range(part, group.rows * (S.value_width // width), group.splits * tl.num_programs(2)):
         start = tl.full([1, 1, 1], at * width, tl.int32)
-        combine_block(results, group, place, rounds, splits, start, within, S, None, 0)
+        combine_block(results, group, place, rounds, splits, start, within, S, None, ())
 
 
 @triton.jit
@@ -62,7 +62,10 @@ def combine_kernel(results: Results, q_blocks: tl.tensor, S: tl.constexpr) -> No
 def _binaries(kernel: Any, variant: Variant, tiling: Tiling, many: bool) -> tuple[Binary, ...]:
     spec = specify(variant, tiling, many)
     *_, results, constants = stand_ins = stand_in_arguments(variant, spec)
-    decoding = Binary(kernel, stand_ins, **compiler_options(spec))
+    options = compiler_options(spec)
+    if variant.device.capability:  # or ptxas may spill to leave room for programs that never come
+        options["maxnreg"] = 255
+    decoding = Binary(kernel, stand_ins, **options)
     combining = Binary(combine_kernel, (results, ANY_INT32, constants), enable_fp_fusion=True)
     return (decoding, combining) if spec.split else (decoding,)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...core.device import Device
 from ...problem.describe import Problem
-from ..common.split_kv import SHARED_FEATURES, SplitKvKernel, count_q_blocks
+from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
 from ..interface import Config, Launch, Tiling
 
 _GFX950_BLOCK_N = {"bf16": 64, "fp8": 128, "mxfp4": 128}
@@ -24,7 +24,7 @@ class Gfx950Kernel(SplitKvKernel):
     def default_config(self, problem: Problem) -> Config:
         """Programs that share tokens should find them in L2, so their loads are ordinary."""
         once, shared = self.usable_tilings(problem.variant)
-        tiling = once if count_q_blocks(problem, once) == 1 else shared
+        tiling = once if problem.shape.rows <= once.block_m else shared
         return Config(self.name, tiling, self.default_partitions(problem, tiling))
 
     def prepare(self, problem: Problem, config: Config) -> Launch:

@@ -29,8 +29,9 @@ class PortableKernel(SplitKvKernel):
         """Not to one that spills."""
         if variant.extra is not None and variant.kv.format.name == "v4":
             return tiling.block_n == 16
-        unspilled = 32 if variant.device.capability and variant.kv.format.name == "fp8" else 16
-        return tiling.block_m <= unspilled
+        if variant.device.capability and variant.kv.format.name in ("fp8", "bf16"):
+            return tiling.block_m <= 32
+        return tiling.block_m == 16
 
     def resident_programs(self, problem: Problem, tiling: Tiling) -> int:
         return 2 if tiling.block_n < 64 and tiling.warps == 4 else 1

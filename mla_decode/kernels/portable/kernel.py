@@ -8,6 +8,7 @@ import triton.language as tl
 from ..common.arguments import Batch, Queries, Results, Source
 from ..common.combine import lay_out_partials, no_ends, note_end, partial_row, store_stats
 from ..common.output import clear_idle_rows, finish_rows, load_sinks, out_pointers
+from ..common.planes import join_planes, split_planes
 from ..common.scheduler import (
     Span,
     Split,
@@ -31,11 +32,9 @@ from .loaders import load_section, unpack
 from .products import (
     count_planes,
     divides_columns,
-    join_planes,
     load_q,
     operand_type,
     product,
-    split_planes,
     token_axis,
 )
 
@@ -123,9 +122,14 @@ def _attend_span(
 
     # Counted from zero, or Triton 3.9 loses track of alignment and loads single elements.
     for step in range(tl.cdiv(span.stop - span.start, S.block_n)):
-        positions = span.start + step * S.block_n + tl.arange(0, S.block_n)
-        entries = load_entries(source, span, positions, S)
-        slots, present = find_slots(source, span, entries, positions, S)
+        first, within = span.start + step * S.block_n, tl.arange(0, S.block_n)
+        positions = first + within
+        if S.addressing == "paged" and F.page_size % S.block_n == 0:  # one page holds the tile
+            slot, found = find_slots(source, span, load_entries(source, span, first, S), first, S)
+            slots, present = slot + within, within < tl.where(found, span.stop - first, 0)
+        else:
+            entries = load_entries(source, span, positions, S)
+            slots, present = find_slots(source, span, entries, positions, S)
         latent = load_section(source, slots, present, F, F.latent, S)
         scores = _zeros(S.block_n, S)
         if F.rope is not None:

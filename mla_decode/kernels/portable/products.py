@@ -3,14 +3,15 @@
 On AMD tokens are the rows of both products, or each wave would repeat all of QK. On NVIDIA query
 rows are.
 
-On NVIDIA a narrow cache is read as 16-bit *words* and unpacked right before each product: value p
-of every word makes *plane* p, and Q and the accumulator are kept in planes to match.
+On NVIDIA a narrow cache is read as 16-bit words, whose planes are unpacked right before each
+product. Q and the accumulator are kept in planes to match.
 """
 
 import triton
 import triton.language as tl
 
 from ..common.arguments import Queries
+from ..common.planes import split_planes
 from ..common.scheduler import Split
 from ..common.slots import query_pointers
 from ..common.softmax import normalizer
@@ -58,32 +59,6 @@ def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
     if WITHOUT_ASSEMBLY:  # the interpreter would multiply the bit patterns of bf16
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, addend)
-
-
-@triton.jit
-def split_planes(values: tl.tensor, PLANES: tl.constexpr) -> tuple:
-    """(rows, words * PLANES) into a tuple of (rows, words)."""
-    if PLANES == 1:
-        planes = (values,)
-    else:
-        planes = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
-        if PLANES == 4:
-            even, odd = split_planes(planes[0], 2), split_planes(planes[1], 2)
-            planes = (even[0], odd[0], even[1], odd[1])
-    return planes
-
-
-@triton.jit
-def join_planes(planes: tl.tuple) -> tl.tensor:
-    if len(planes) == 1:
-        values = planes[0]
-    elif len(planes) == 2:
-        values = tl.interleave(planes[0], planes[1])
-    else:
-        values = tl.interleave(
-            tl.interleave(planes[0], planes[2]), tl.interleave(planes[1], planes[3])
-        )
-    return values
 
 
 @triton.jit

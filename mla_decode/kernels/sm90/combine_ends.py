@@ -11,10 +11,10 @@ from .ptx import grid_arrive, grid_wait
 
 @gluon.jit
 def _combine_part(
-    results: Results, group: SplitGroup, place: Place, phase: gl.tensor, SPLITS: gl.constexpr,
-    TEAM: gl.constexpr, TEAMS: gl.constexpr, S: gl.constexpr,
-) -> None:  # fmt: skip
-    """In blocks that each take one trip to L2."""
+    results: Results, group: SplitGroup, place: Place, phase: gl.tensor, pending: gl.tensor,
+    SPLITS: gl.constexpr, team: gl.tensor, TEAMS: gl.constexpr, S: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """In blocks that each take one trip to L2. Returns whether the barrier is still pending."""
     warps: gl.constexpr = gl.num_warps()
     vector: gl.constexpr = 8 if S.bf16_partials else 4
     block: gl.constexpr = 2048 * vector // SPLITS  # outputs
@@ -26,16 +26,19 @@ def _combine_part(
     splits = gl.arange(0, SPLITS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
     runs = gl.arange(0, block // width, gl.SliceLayout(0, gl.SliceLayout(2, layout)))
     within = gl.arange(0, width, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
-    first = (place.partition - group.first_partition + TEAM * group.splits) * block
+    first = (place.partition - group.first_partition + team * group.splits) * block
     while first < group.rows * S.value_width:
         starts = gl.multiple_of(first, vector) + runs[None, :][:, :, None] * width
-        combine_block(results, group, place, 1, splits, starts, within, S, grid_wait, phase)
-        first += group.splits * (TEAMS * block)
+        combine_block(
+            results, group, place, 1, splits, starts, within, S, grid_wait, (phase, pending)
+        )
+        first, pending = first + group.splits * (TEAMS * block), False
+    return pending
 
 
 @gluon.jit
 def combine_ends(
-    results: Results, ends: gl.tuple, place: Place, phase: gl.tensor, TEAM: gl.constexpr,
+    results: Results, ends: gl.tuple, place: Place, phase: gl.tensor, team: gl.tensor,
     TEAMS: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """Each of a program's TEAMS groups of warps calls this.
@@ -44,15 +47,16 @@ def combine_ends(
     """
     group, opened = ends
     count = (group.splits > 0).to(gl.int32) + (opened.splits > 0).to(gl.int32)
-    grid_arrive(count > 0, TEAM, TEAMS)
+    grid_arrive(count > 0, team, TEAMS)
     if group.splits == 0:
         group = opened
+    pending = count > 0
     for _end in range(count):
         # A float's exponent, so that one jump replaces a chain of tests in cold code.
         bit_length = ((group.splits - 1).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 126
-        if TEAMS > 1:  # each team has its own copy of the code, so they make do with fewer sizes
-            bit_length = gl.where(bit_length > 5, 8, gl.where(bit_length == 4, 5, bit_length))
         for level in gl.static_range(1, 9):  # blocks that suit 2, 4, ... 256 splits
-            if (TEAMS == 1 or level < 4 or level == 5 or level == 8) and bit_length == level:
-                _combine_part(results, group, place, phase, 1 << level, TEAM, TEAMS, S)
+            if bit_length == level:
+                pending = _combine_part(
+                    results, group, place, phase, pending, 1 << level, team, TEAMS, S
+                )
         group = opened

@@ -12,29 +12,33 @@ from ..common.plan import Plan, compiler_options, specify, stand_in_arguments
 from ..common.split_kv import usable_sms
 from ..interface import Config, Tiling
 from ..triton_compat import TRITON_VERSION, Binary, current_stream
+from .cost import has_bf16_partials, upkeep_steps
 from .eviction import TRITONS_WITH_POLICY, apply_copy_policy
 from .green_context import sms_of_stream
+from .ptx import starts_early
 
 _MOST_PARTITIONS = 256  # that `combine_ends` has blocks for
+_REGISTERS = 168  # that each thread starts with
 _BINARIES: dict[tuple[Any, ...], Binary] = {}
 
 
 class Program(NamedTuple):
     kernel: Any
-    registers: int  # that each thread starts with
-    bf16_partials: bool = False
-    ptx_pass: Callable[[str], str] | None = None
+    ptx_passes: tuple[Callable[[str], str], ...] = ()
 
 
 def _specialize(program: Program, variant: Variant, tiling: Tiling, many: bool) -> Binary:
-    # Blocks of query rows count on finding each other's tokens in L2.
-    evict_first = not many and TRITON_VERSION in TRITONS_WITH_POLICY
-    spec = specify(variant, tiling, many)
-    spec = spec._replace(evict_first=evict_first, bf16_partials=program.bf16_partials)
-    options = {"maxnreg": program.registers, "launch_cooperative_grid": spec.split}
-    stand_ins = stand_in_arguments(variant, spec)
-    binary = Binary(program.kernel, stand_ins, **compiler_options(spec), **options)
-    binary.ptx_pass = apply_copy_policy if evict_first else program.ptx_pass
+    spec = specify(variant, tiling, many)._replace(
+        evict_first=TRITON_VERSION in TRITONS_WITH_POLICY,
+        bf16_partials=has_bf16_partials(variant, tiling),
+        upkeep_steps=upkeep_steps(tiling),
+    )
+    binary = Binary(
+        program.kernel, stand_in_arguments(variant, spec), **compiler_options(spec),
+        maxnreg=_REGISTERS, launch_cooperative_grid=spec.split,
+        launch_pdl=starts_early(spec.addressing),
+    )  # fmt: skip
+    binary.ptx_passes = program.ptx_passes + (apply_copy_policy,) * spec.evict_first
     return binary
 
 

@@ -7,13 +7,22 @@ flight. Everything that they need comes through here.
 
 from typing import NamedTuple
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..common.scheduler import Split
-from .planes import blocks_of, key_type, planes_of, scale_terms, swizzled, words_of
+from .planes import (
+    blocks_of,
+    key_type,
+    mixes_formats,
+    plane_width,
+    product_planes,
+    scale_terms,
+    swizzled,
+    words_of,
+)
+from .ptx import sync_role
 
 PRODUCER_WARPS = gl.constexpr(4)
 _HEADER_FIELDS = gl.constexpr(16)
@@ -30,7 +39,6 @@ class Columns(NamedTuple):
 class Pipeline(NamedTuple):
     latent: Columns
     rope: Columns  # unused if the keys have no such section
-    extra: Columns  # the second cache's latent section: the same stages, and Q in its own planes
     header: gl.shared_memory_descriptor  # (stages, fields): a Split, the line's steps, more to come
     present: gl.shared_memory_descriptor  # (stages, block_n)
     full: gl.shared_memory_descriptor  # one mbarrier per stage
@@ -38,16 +46,10 @@ class Pipeline(NamedTuple):
 
 
 @gluon.constexpr_function
-def mixes_formats(spec: gl.constexpr) -> bool:
-    extra = spec.plain.extra
-    return extra is not None and extra.latent != spec.plain.kv.latent
-
-
-@gluon.constexpr_function
 def q_columns_in_registers(section: gl.constexpr, spec: gl.constexpr) -> int:
-    """With 64 rows of a 16-bit cache, short tiles leave Q's first columns without a buffer."""
+    """Under short tiles of a 16-bit cache. Q's buffer holds the others, in blocks of 64."""
     short = spec.plain.block_n < spec.plain.block_m
-    return 384 if short and section.plain.width == 512 else 0
+    return 192 if short and section.plain.width == 512 else 0
 
 
 @gluon.constexpr_function
@@ -69,21 +71,19 @@ def restate(
 
 
 @gluon.jit
-def _allocate_q(C: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descriptor:
-    words: gl.constexpr = words_of(C) - q_columns_in_registers(C, S)
-    return gl.allocate_shared_memory(
-        key_type(C, S), [planes_of(C), S.block_m, words], swizzled(words)
-    )
-
-
-@gluon.jit
 def _allocate_columns(C: gl.constexpr, SCALED: gl.constexpr, S: gl.constexpr) -> Columns:
     """SCALED is the section with the most scales that will pass through."""
+    width: gl.constexpr = plane_width(C, S) - q_columns_in_registers(C, S)
+    q: gl.constexpr = (
+        [width // 64, 64, 64]
+        if q_columns_in_registers(C, S)
+        else [product_planes(C, S), S.block_m, width]
+    )
     words: gl.constexpr = [S.stages, S.block_n, words_of(C)]
     rows: gl.constexpr = scale_terms(SCALED) * blocks_of(SCALED)
     scales: gl.constexpr = [S.stages, rows, S.block_n] if rows > 0 else [S.stages, 1, 8]
     return Columns(
-        _allocate_q(C, S),
+        gl.allocate_shared_memory(key_type(C, S), q, swizzled(width)),
         gl.allocate_shared_memory(key_type(C, S), words, swizzled(words_of(C))),
         gl.allocate_shared_memory(gl.bfloat16, scales, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
     )
@@ -98,20 +98,22 @@ def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_
 
 
 @gluon.jit
+def allocate_fields(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """COUNT buffers for `write_fields`."""
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return gl.allocate_shared_memory(gl.int32, [COUNT, _HEADER_FIELDS], plain)
+
+
+@gluon.jit
 def allocate_pipeline(CONSUMERS: gl.constexpr, S: gl.constexpr) -> Pipeline:
     """CONSUMERS is how many groups of warps must release a stage."""
-    if mixes_formats(S):
-        latent = _allocate_columns(S.kv.latent, S.extra.latent, S)
-        extra = Columns(_allocate_q(S.extra.latent, S), latent.words, latent.scales)
-    else:
-        latent = _allocate_columns(S.kv.latent, S.kv.latent, S)
-        extra = latent
+    latent = _allocate_columns(S.kv.latent, S.extra.latent if mixes_formats(S) else S.kv.latent, S)
     rope = latent if S.kv.rope is None else _allocate_columns(S.kv.rope, S.kv.rope, S)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    header = gl.allocate_shared_memory(gl.int32, [S.stages, _HEADER_FIELDS], plain)
+    header = allocate_fields(S.stages)
     present = gl.allocate_shared_memory(gl.int8, [S.stages, S.block_n], plain)
     full, empty = allocate_barriers(S.stages, 1), allocate_barriers(S.stages, CONSUMERS)
-    return Pipeline(latent, rope, extra, header, present, full, empty)
+    return Pipeline(latent, rope, header, present, full, empty)
 
 
 @gluon.jit
@@ -120,8 +122,15 @@ def await_full(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> None:
 
 
 @gluon.jit
+def await_empty(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Until the consumers have released what this step's stage last held. Returns the stage."""
+    mbarrier.wait(pipeline.empty.index(step % S.stages), (step // S.stages + 1) & 1)
+    return step % S.stages
+
+
+@gluon.jit
 def release(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
-    tl.debug_barrier()
+    sync_role()
     mbarrier.arrive(barriers.index(step % barriers.shape[0]))
 
 

@@ -1,8 +1,8 @@
-"""How each section of a cache sits in shared memory, and how it reaches the tensor cores.
+"""How each section of a cache sits in shared memory, and the form in which it is multiplied.
 
 Hopper transposes only 16-bit elements on the way out of shared memory, so every cache is read as
-16-bit *words*. A word holds 1, 2 or 4 values; value p of every word makes *plane* p. Planes are
-unpacked in registers, right before each product, and Q and the output are kept in planes to match.
+16-bit words. Their planes are unpacked in registers, right before each product, and Q and the
+output are kept in planes to match.
 
 Codes under block scales become bf16 by moving their bits, which leaves them far too small. Their
 scales are stored too large, so that every scaled value comes out `SHORTFALL` times too small. As
@@ -12,59 +12,9 @@ keys, scaled e4m3 codes may become fp16 instead: then the scale multiplies the b
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common.planes import split_planes
+
 SHORTFALL = gl.constexpr(2.0**62)
-
-# Two words of one token. Any order of dimensions suits K Q^T, so each word widens as it lies.
-_UNPACK_FP8_KEYS = gl.constexpr("""{
-    .reg .b16 first, second;
-    mov.b32 {first, second}, $2;
-    cvt.rn.f16x2.e4m3x2 $0, first;
-    cvt.rn.f16x2.e4m3x2 $1, second;
-}""")
-
-# A word from each of two tokens: pair bytes 0 and 2, and bytes 1 and 3, then widen each pair.
-_UNPACK_FP8_VALUES = gl.constexpr("""{
-    .reg .b32 sorted; .reg .b16 even, odd;
-    prmt.b32 sorted, $2, 0, 0x3120;
-    mov.b32 {even, odd}, sorted;
-    cvt.rn.f16x2.e4m3x2 $0, even;
-    cvt.rn.f16x2.e4m3x2 $1, odd;
-}""")
-
-# The same words as bf16: extend each byte's sign, shift its fields into place, and mask. Then
-# multiply by the tokens' scales, which take two terms if they were fp32.
-_FP8_TO_BF16 = """{
-    .reg .b32 a, b, small_a, small_b;
-    prmt.b32 a, $2, 0, 0xA280;  shl.b32 a, a, 4;  and.b32 a, a, 0x87F087F0;
-    prmt.b32 b, $2, 0, 0xB391;  shl.b32 b, b, 4;  and.b32 b, b, 0x87F087F0;
-"""
-_SCALE_FP8_VALUES = gl.constexpr(
-    _FP8_TO_BF16 + "mul.rn.bf16x2 a, a, $3;  mul.rn.bf16x2 $1, b, $3;  mov.b32 $0, a; }"
-)
-_SCALE_FP8_VALUES_TWICE = gl.constexpr(
-    _FP8_TO_BF16
-    + """
-    mul.rn.bf16x2 small_a, a, $4;  fma.rn.bf16x2 a, a, $3, small_a;
-    mul.rn.bf16x2 small_b, b, $4;  fma.rn.bf16x2 $1, b, $3, small_b;
-    mov.b32 $0, a;
-}"""
-)
-
-# Two words and their scales. A code's sign belongs in bit 15 of a bf16 and its other three bits in
-# bits 8 to 6, so the sign must first move 6 bits away: `low` does that for nibbles 0 and 1 of each
-# word, `high` for nibbles 2 and 3. Then a shift and a mask make each plane.
-_UNPACK_E2M1 = gl.constexpr("""{
-    .reg .b32 low, high, a, b, c, d;
-    shl.b32 low, $4, 6;   lop3.b32 low, low, $4, 0x22002200, 0xE4;
-    shr.u32 high, $4, 6;  lop3.b32 high, $4, high, 0x88008800, 0xE4;
-    shl.b32 a, low, 6;    and.b32 a, a, 0x81C081C0;
-    shl.b32 b, low, 2;    and.b32 b, b, 0x81C081C0;
-    shl.b32 c, high, 4;   and.b32 c, c, 0x81C081C0;
-    and.b32 d, high, 0x81C081C0;
-    mul.rn.bf16x2 a, a, $5;  mul.rn.bf16x2 b, b, $5;
-    mul.rn.bf16x2 c, c, $5;  mul.rn.bf16x2 d, d, $5;
-    mov.b32 $0, a;  mov.b32 $1, b;  mov.b32 $2, c;  mov.b32 $3, d;
-}""")
 
 
 @gluon.constexpr_function
@@ -87,6 +37,23 @@ def blocks_of(section: gl.constexpr) -> int:
 
 
 @gluon.constexpr_function
+def mixes_formats(spec: gl.constexpr) -> bool:
+    extra = spec.plain.extra
+    return extra is not None and extra.latent != spec.plain.kv.latent
+
+
+@gluon.constexpr_function
+def product_planes(section: gl.constexpr, spec: gl.constexpr) -> int:
+    """Of Q and the accumulator. Beside a 4-bit cache, an fp8 one is read in pairs of words."""
+    return 4 if mixes_formats(spec) else planes_of(section)
+
+
+@gluon.constexpr_function
+def plane_width(section: gl.constexpr, spec: gl.constexpr) -> int:
+    return words_of(section) * planes_of(section) // product_planes(section, spec)
+
+
+@gluon.constexpr_function
 def scale_terms(section: gl.constexpr) -> int:
     return {None: 0, "e8m0": 1, "e4m3": 1, "fp32": 2}[section.plain.scale_encoding]
 
@@ -99,8 +66,9 @@ def scale_bias(section: gl.constexpr) -> int:
 
 @gluon.constexpr_function
 def scales_scores(section: gl.constexpr, spec: gl.constexpr) -> bool:
-    """With 64 rows that costs more than scaling the keys, but an fp32 scale needs it."""
-    wanted = spec.plain.block_m < 64 or section.plain.scale_encoding == "fp32"
+    """A lone warpgroup's products must stop for that, so it does it only for an fp32 scale."""
+    cheaper = spec.plain.warps > 4 and not mixes_formats(spec)
+    wanted = cheaper or section.plain.scale_encoding == "fp32"
     return section.plain.encoding == "e4m3" and section.plain.block > 0 and wanted
 
 
@@ -138,89 +106,7 @@ def to_key_planes(values: gl.tensor, PLANES: gl.constexpr) -> tuple:
         pairs = values.reshape([rows, words // 2, 2, 2]).permute([0, 1, 3, 2])
         planes = gl.split(pairs.reshape([rows, words, 2]))
     else:
-        planes = to_planes(values, PLANES)
-    return planes
-
-
-@gluon.jit
-def to_planes(values: gl.tensor, PLANES: gl.constexpr) -> tuple:
-    if PLANES == 1:
-        planes = (values,)
-    elif PLANES == 2:
-        planes = gl.split(values.reshape([values.shape[0], values.shape[1] // 2, 2]))
-    else:
-        even, odd = gl.split(values.reshape([values.shape[0], values.shape[1] // 4, 2, 2]))
-        first, third = gl.split(even)
-        second, fourth = gl.split(odd)
-        planes = (first, second, third, fourth)
-    return planes
-
-
-@gluon.jit
-def from_planes(planes: gl.tuple) -> gl.tensor:
-    if len(planes) == 1:
-        values = planes[0]
-    elif len(planes) == 2:
-        values = gl.join(planes[0], planes[1])
-    else:
-        values = gl.join(gl.join(planes[0], planes[2]), gl.join(planes[1], planes[3]))
-    return values.reshape([planes[0].shape[0], planes[0].shape[1] * len(planes)])
-
-
-@gluon.jit
-def _spread_scales(
-    scales: gl.shared_memory_descriptor, FIRST: gl.constexpr, words: gl.tensor,
-    WORD_AXIS: gl.constexpr, C: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Load each block's scale, from block FIRST on, into the registers that hold its words."""
-    each: gl.constexpr = min(C.block // planes_of(C), words.shape[WORD_AXIS])
-    count: gl.constexpr = words.shape[WORD_AXIS] // each
-    scales = scales.slice(FIRST, count)
-    if WORD_AXIS == 0:
-        blocks = words.reshape([count, each, words.shape[1]])
-    else:
-        blocks = words.reshape([words.shape[0], count, each])
-        scales = scales.permute([1, 0])
-    spread = scales.load(gl.SliceLayout(WORD_AXIS + 1, blocks.type.layout))
-    spread, _ = gl.broadcast(gl.expand_dims(spread, WORD_AXIS + 1), blocks)
-    return gl.convert_layout(spread.reshape(words.shape), words.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def unpack(
-    words: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, FIRST: gl.constexpr,
-    WORD_AXIS: gl.constexpr, PRODUCT: gl.constexpr, C: gl.constexpr, S: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """From shared memory into a tuple of planes, each the left operand of a product.
-
-    `words` is a slice that begins at word FIRST. Keys have their words on axis 1, values on axis 0.
-    `scales` is (terms * blocks, the same tokens).
-    """
-    packed = words.load(gl.DotOperandLayout(0, PRODUCT, 2))
-    if planes_of(C) == 1:
-        planes = (packed,)
-    elif C.encoding == "e4m3" and (C.block == 0 or (WORD_AXIS == 1 and scales_scores(C, S))):
-        asm: gl.constexpr = _UNPACK_FP8_KEYS if WORD_AXIS == 1 else _UNPACK_FP8_VALUES
-        planes = gl.inline_asm_elementwise(
-            asm, "=r,=r,r", [packed], (gl.float16, gl.float16), True, 2
-        )
-    else:
-        block: gl.constexpr = FIRST * planes_of(C) // C.block
-        inputs = (packed, _spread_scales(scales, block, packed, WORD_AXIS, C))
-        if C.encoding == "e2m1":
-            planes = gl.inline_asm_elementwise(
-                _UNPACK_E2M1, "=r,=r,=r,=r,r,r", inputs,
-                (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2,
-            )  # fmt: skip
-        elif scale_terms(C) == 1:
-            planes = gl.inline_asm_elementwise(
-                _SCALE_FP8_VALUES, "=r,=r,r,r", inputs, (gl.bfloat16, gl.bfloat16), True, 2
-            )
-        else:
-            inputs += (_spread_scales(scales, blocks_of(C) + block, packed, WORD_AXIS, C),)
-            planes = gl.inline_asm_elementwise(
-                _SCALE_FP8_VALUES_TWICE, "=r,=r,r,r,r", inputs, (gl.bfloat16, gl.bfloat16), True, 2
-            )
+        planes = split_planes(values, PLANES)
     return planes
 
 

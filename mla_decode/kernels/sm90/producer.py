@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..common.arguments import Batch, Queries, Results, Source
 from ..common.output import clear_idle_rows
@@ -17,9 +17,17 @@ from ..common.scheduler import (
 )
 from ..common.slots import code_pointers, find_slots, load_entries, query_pointers, scale_pointers
 from .eviction import set_copy_policy
-from .pipeline import PRODUCER_WARPS, Columns, Pipeline, q_rows_per_stage, release, write_fields
+from .pipeline import (
+    PRODUCER_WARPS,
+    Columns,
+    Pipeline,
+    await_empty,
+    q_rows_per_stage,
+    release,
+    write_fields,
+)
 from .planes import blocks_of, planes_of, store_scales, words_of
-from .ptx import prefetch_sectors, prefetch_span
+from .ptx import await_previous_kernel, end_role, prefetch_sectors, prefetch_span
 
 _NEAR_SEQUENCES = gl.constexpr(64)
 # A call that reads less than this is faster if it displaces its own lines in L2, and not older ones
@@ -79,12 +87,6 @@ def _copy_words(
 
 
 @gluon.jit
-def _await_empty(pipeline: Pipeline, step: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    mbarrier.wait(pipeline.empty.index(step % S.stages), (step // S.stages + 1) & 1)
-    return step % S.stages
-
-
-@gluon.jit
 def _copy_q(
     queries: Queries, split: Split, columns: Columns, stage: gl.tensor, first_row: gl.tensor,
     PART: gl.constexpr,
@@ -137,7 +139,7 @@ def _copy_tiles(
         if SCALED_ROPE:
             rope_scales = _load_scales(source, owned_slots, owned, F, F.rope)
         rows = code_pointers(source.data, slots, F, F.latent, gl.int16)
-        stage = _await_empty(pipeline, step, S)
+        stage = await_empty(pipeline, step, S)
         _copy_words(rows, present, pipeline.latent, stage, F.latent)
         if F.rope is not None:
             _copy_words(rows + F.rope.offset // 2, present, pipeline.rope, stage, F.rope)
@@ -162,10 +164,12 @@ def produce(
     # Every warp measures all of the first sequences, which spares them barriers.
     near = gl.arange(0, _NEAR_SEQUENCES, gl.BlockedLayout([2], [32], [PRODUCER_WARPS], [0]))
     far = gl.arange(0, 512, gl.BlockedLayout([1], [32], [PRODUCER_WARPS], [0]))
+    await_previous_kernel(S)
     cursor = find_range(batch, place, near, far, S)
     if S.evict_first:
         tile_bytes: gl.constexpr = S.block_n * 2 * 576 // planes_of(S.kv.latent)
-        set_copy_policy(cursor.steps < _EVICT_FIRST_BYTES // tile_bytes)
+        # Blocks of query rows count on finding each other's tokens in L2.
+        set_copy_policy((cursor.steps < _EVICT_FIRST_BYTES // tile_bytes) & (place.q_blocks == 1))
 
     step, more = 0, 1
     while more != 0:
@@ -178,7 +182,7 @@ def produce(
             second_entries = _load_both_entries(batch.extra, second, second.start, S)
 
         for first_row in range(0, S.block_m, q_rows_per_stage(S)):
-            stage = _await_empty(pipeline, step, S)
+            stage = await_empty(pipeline, step, S)
             _copy_q(queries, split, pipeline.latent, stage, first_row, 0, S.kv.latent, S)
             if S.kv.rope is not None:
                 _copy_q(queries, split, pipeline.rope, stage, first_row, 1, S.kv.rope, S)
@@ -198,3 +202,4 @@ def produce(
         clear_idle_rows(results, batch, place, near, far, rows, columns, S)
     async_copy.commit_group()
     async_copy.wait_group(0)
+    end_role()

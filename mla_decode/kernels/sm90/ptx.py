@@ -1,4 +1,4 @@
-"""The PTX that Gluon lacks: prefetches, a barrier across the grid, and a hint to ptxas."""
+"""The PTX that Gluon lacks: prefetches, barriers, the ends of a launch, and a hint to ptxas."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 _PREFETCH_SPAN = gl.constexpr("""{
     .reg .pred leader; .reg .b32 thread; .reg .b64 policy;
-    mov.u32 thread, %tid.x;
+    mov.u32 thread, %tid.x;  and.b32 thread, thread, $3;
     setp.eq.u32 leader, thread, 0;  setp.gt.and.s32 leader, $2, 0, leader;
     createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
     @leader cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy;
@@ -15,7 +15,7 @@ _PREFETCH_SPAN = gl.constexpr("""{
 _PREFETCH_SECTORS = gl.constexpr("""{
     .reg .pred wanted;
     setp.ne.u32 wanted, $2, 0;
-    @wanted prefetch.global.L1 [$1];
+    @wanted prefetch.global.L2 [$1];
     mov.b32 $0, 0;
 }""")
 
@@ -41,18 +41,19 @@ _ARRIVE = gl.constexpr(
     mov.b32 $0, 0;
 }"""
 )
-# The second warp polls, since the first may still be held up by its release.
+# The second warp polls, since the first may still be held up by its release. A branch that
+# could divide a warp would make ptxas give up uniform registers in the whole role.
 _WAIT = gl.constexpr(
     "{"
     + _BARRIER_WORD
     + """
     .reg .pred done; .reg .b32 now;
     mov.u32 now, %tid.x;  and.b32 now, now, $2;  setp.ne.u32 done, now, 32;
-    @done bra PASSED;
+    @done bra.uni PASSED;
 WAIT:
     ld.acquire.gpu.global.u32 now, [workspace + 4];
     xor.b32 now, now, $1;  setp.lt.s32 done, now, 0;
-    @!done bra WAIT;
+    @!done bra.uni WAIT;
 PASSED:
     mov.b32 $0, 0;
 }"""
@@ -60,9 +61,17 @@ PASSED:
 
 
 @gluon.jit
+def sync_role() -> None:
+    """A barrier for this role's warps, marked apart from those that Triton adds by itself."""
+    tl.debug_barrier()
+    gl.inline_asm_elementwise("mov.b32 $0, 0; // wanted", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def prefetch_span(pointer: gl.tensor, size: gl.tensor) -> None:
     """Ask for `size` bytes, a multiple of 16, to be brought into L2."""
-    gl.inline_asm_elementwise(_PREFETCH_SPAN, "=r,l,r", [pointer, size], gl.int32, False, 1)
+    inputs = [pointer, size, gl.to_tensor(32 * gl.num_warps() - 1)]
+    gl.inline_asm_elementwise(_PREFETCH_SPAN, "=r,l,r,r", inputs, gl.int32, False, 1)
 
 
 @gluon.jit
@@ -79,24 +88,24 @@ def grid_barrier_phase() -> gl.tensor:
 
 
 @gluon.jit
-def grid_arrive(publish: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+def grid_arrive(publish: gl.tensor, group: gl.tensor, GROUPS: gl.constexpr) -> None:
     """GROUPS groups of warps in every program arrive once each.
 
     If `publish`, those that wait will see this one's earlier stores.
     """
-    first = (gl.program_id(0) == 0) & (GROUP == 0)
+    first = (gl.program_id(0) == 0) & (group == 0)
     amount = gl.where(first, 0x7FFFFFFF - (gl.num_programs(0) * GROUPS - 2), 1)
-    tl.debug_barrier()
+    sync_role()
     inputs = [amount, publish.to(gl.int32), gl.to_tensor(32 * gl.num_warps() - 1)]
     gl.inline_asm_elementwise(_ARRIVE, "=r,r,r,r", inputs, gl.int32, False, 1)
 
 
 @gluon.jit
-def grid_wait(phase: gl.tensor) -> None:
-    """Wait until all have arrived. It may be called any number of times."""
-    inputs = [phase, gl.to_tensor(32 * gl.num_warps() - 1)]
+def grid_wait(phase: gl.tensor, pending: gl.tensor) -> None:
+    """Wait until all have arrived, unless an earlier wait has seen that."""
+    inputs = [phase, gl.where(pending, 32 * (gl.num_warps() - 1), 0)]
     gl.inline_asm_elementwise(_WAIT, "=r,r,r", inputs, gl.int32, False, 1)
-    tl.debug_barrier()
+    sync_role()
 
 
 @gluon.jit
@@ -111,3 +120,26 @@ def warp_number() -> gl.tensor:
     """Within its warpgroup. Unlike any other scalar, this differs from warp to warp."""
     asm: gl.constexpr = "{ .reg .b32 thread; mov.u32 thread, %tid.x; bfe.u32 $0, thread, 5, 2; }"
     return gl.inline_asm_elementwise(asm, "=r", [], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def starts_early(addressing: str) -> bool:
+    """Whether the launch may overlap the end of the stream's last kernel.
+
+    That gains among a model's layers, and loses about as much in the leaderboard's lone calls.
+    """
+    return addressing != "contiguous"
+
+
+@gluon.jit
+def await_previous_kernel(S: gl.constexpr) -> None:
+    """Until then a role may only prefetch. This also lets the next kernel start early."""
+    if starts_early(S.addressing):
+        asm: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+        gl.inline_asm_elementwise(asm, "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def end_role() -> None:
+    """Exit without meeting the other roles, which also shows ptxas that nothing follows."""
+    gl.inline_asm_elementwise("{ exit; mov.b32 $0, 0; }", "=r,~{memory}", [], gl.int32, False, 1)

@@ -5,13 +5,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ..common.softmax import normalizer
-from .pipeline import Columns, Pipeline, mixes_formats
-from .planes import SHORTFALL, key_type, keys_fall_short, planes_of, to_key_planes, words_of
+from .pipeline import Columns
+from .planes import (
+    SHORTFALL,
+    key_type,
+    keys_fall_short,
+    planes_of,
+    product_planes,
+    to_key_planes,
+    words_of,
+)
 
 
 @gluon.jit
 def _read_q(
-    columns: Columns, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr,
+    columns: Columns, stage: gl.tensor, ROWS: gl.constexpr,
     Q_TYPE: gl.constexpr, C: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     width: gl.constexpr = words_of(C) * planes_of(C)
@@ -21,28 +29,26 @@ def _read_q(
     layout: gl.constexpr = gl.BlockedLayout(
         [1, run], [32 // across, across], [gl.num_warps(), 1], [1, 0]
     )
-    parts = columns.words.index(stage).slice(FIRST * planes_of(C), ROWS * planes_of(C)).load(layout)
+    parts = columns.words.index(stage).slice(0, ROWS * planes_of(C)).load(layout)
     return parts.to(Q_TYPE, bitcast=True).reshape([ROWS, width])
 
 
 @gluon.jit
-def _write_q(
-    q: gl.tensor, columns: Columns, FIRST: gl.constexpr, C: gl.constexpr, S: gl.constexpr
-) -> None:
-    planes = to_key_planes(q.to(key_type(C, S)), planes_of(C))
-    for plane in gl.static_range(planes_of(C)):
-        columns.q.index(plane).slice(FIRST, q.shape[0]).store(planes[plane])
+def _write_q(q: gl.tensor, columns: Columns, C: gl.constexpr, S: gl.constexpr) -> None:
+    planes = to_key_planes(q.to(key_type(C, S)), product_planes(C, S))
+    for plane in gl.static_range(len(planes)):
+        columns.q.index(plane).slice(0, q.shape[0]).store(planes[plane])
 
 
 @gluon.jit
 def stage_q(
-    pipeline: Pipeline, stage: gl.tensor, FIRST: gl.constexpr, TO: gl.constexpr,
+    latents: Columns, ropes: Columns, stage: gl.tensor,
     ROWS: gl.constexpr, Q_TYPE: gl.constexpr, PER_ROW: gl.constexpr, S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Move the stage's rows from FIRST on to rows from TO on. Returns what their scores lack."""
-    latent = _read_q(pipeline.latent, stage, FIRST, ROWS, Q_TYPE, S.kv.latent)
+    """Move the stage's first rows. Returns what their scores lack."""
+    latent = _read_q(latents, stage, ROWS, Q_TYPE, S.kv.latent)
     if S.kv.rope is not None:
-        rope = _read_q(pipeline.rope, stage, FIRST, ROWS, Q_TYPE, S.kv.rope)
+        rope = _read_q(ropes, stage, ROWS, Q_TYPE, S.kv.rope)
     per_row: gl.constexpr = gl.SliceLayout(1, latent.type.layout) if PER_ROW is None else PER_ROW
     descale = gl.full([ROWS], 1.0, gl.float32, per_row)
     if Q_TYPE != key_type(S.kv.latent, S) or S.kv.latent.block > 0:
@@ -59,11 +65,9 @@ def stage_q(
             if keys_fall_short(S.kv.latent, S) and not keys_fall_short(S.kv.rope, S):
                 rope *= 1 / SHORTFALL
         descale = gl.convert_layout(inverse, per_row)
-    _write_q(latent, pipeline.latent, TO, S.kv.latent, S)
-    if mixes_formats(S):
-        _write_q(latent, pipeline.extra, TO, S.extra.latent, S)
+    _write_q(latent, latents, S.kv.latent, S)
     if S.kv.rope is not None:
-        _write_q(rope, pipeline.rope, TO, S.kv.rope, S)
+        _write_q(rope, ropes, S.kv.rope, S)
     if planes_of(S.kv.latent) == 1:  # warpgroup products read it
         hopper.fence_async_shared()
     return descale

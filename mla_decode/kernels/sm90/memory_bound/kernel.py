@@ -18,17 +18,15 @@ from ...common.softmax import (
 from ..combine_ends import combine_ends
 from ..pipeline import (
     PRODUCER_WARPS,
-    Columns,
     Pipeline,
     allocate_pipeline,
     await_full,
-    mixes_formats,
     read_header,
     release,
 )
-from ..planes import SHORTFALL, from_planes, keys_fall_short, planes_of, to_planes, words_of
+from ..planes import SHORTFALL, keys_fall_short, mixes_formats, plane_width, product_planes
 from ..producer import prefetch_extents, prefetch_guess, produce
-from ..ptx import grid_barrier_phase, warp_uniform
+from ..ptx import await_previous_kernel, end_role, grid_barrier_phase, warp_uniform
 from ..stage_q import stage_q
 from .products import add_values, hold_q, product_layout, tile_scores
 from .softmax import P_SCALE, Exchange, allocate_exchange, scale_rows, weigh_tile
@@ -40,8 +38,9 @@ _PRODUCER_REGISTERS = gl.constexpr(72)
 @gluon.jit
 def _zero_planes(C: gl.constexpr, S: gl.constexpr) -> tuple:
     planes = ()
-    for _ in gl.static_range(planes_of(C)):
-        planes += (gl.zeros([words_of(C), S.block_m], gl.float32, product_layout(words_of(C), S)),)
+    height: gl.constexpr = plane_width(C, S)
+    for _ in gl.static_range(product_planes(C, S)):
+        planes += (gl.zeros([height, S.block_m], gl.float32, product_layout(height, S)),)
     return planes
 
 
@@ -51,20 +50,6 @@ def _zero_acc(F: gl.constexpr, S: gl.constexpr) -> tuple:
     if F.latent.width < S.value_width:
         acc += _zero_planes(F.rope, S)
     return acc
-
-
-@gluon.jit
-def _change_planes(acc: gl.tuple, C: gl.constexpr, S: gl.constexpr) -> tuple:
-    values = from_planes((acc[0].permute([1, 0]), acc[1].permute([1, 0])))
-    like = _zero_planes(C, S)
-    for_layout = ()
-    for plane in gl.static_range(planes_of(C)):
-        for_layout += (like[plane].permute([1, 0]),)
-    planes = to_planes(gl.convert_layout(values, from_planes(for_layout).type.layout), planes_of(C))
-    changed = ()
-    for plane in gl.static_range(planes_of(C)):
-        changed += (gl.convert_layout(planes[plane].permute([1, 0]), like[0].type.layout),)
-    return changed
 
 
 @gluon.jit
@@ -78,11 +63,12 @@ def _add_set_aside(acc: gl.tuple, aside: gl.tuple, rescale: gl.tensor, exchange:
 
 @gluon.jit
 def _attend_tiles(
-    pipeline: Pipeline, latent: Columns, exchange: Exchange, step: gl.tensor, state: gl.tuple,
+    pipeline: Pipeline, exchange: Exchange, step: gl.tensor, state: gl.tuple,
     split: Split, start: gl.tensor, stop: gl.tensor, scale: gl.tensor, F: gl.constexpr,
     S: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Consume the tiles from position `start` to `stop`. Returns the next step, and the state."""
+    latent = pipeline.latent
     row_max, sums, acc = state
     tokens = gl.arange(0, S.block_n, gl.SliceLayout(1, sums.type.layout))
     rows = gl.arange(0, S.block_m, row_max.type.layout)
@@ -128,11 +114,11 @@ def _store_acc(
     unit: gl.tensor, pipeline: Pipeline, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """`unit` is the factor that the latent values lack, beyond that of the weights."""
-    C: gl.constexpr = S.extra.latent if mixes_formats(S) else S.kv.latent
+    C: gl.constexpr = S.kv.latent
     planes = ()
-    for plane in gl.static_range(planes_of(C)):
+    for plane in gl.static_range(product_planes(C, S)):
         planes += (acc[plane] * (unit / P_SCALE),)
-    store_section(results, partials, first_row, count, planes, pipeline.extra, 0, C, S)
+    store_section(results, partials, first_row, count, planes, pipeline.latent, 0, C, S)
     if C.width < S.value_width:
         rope = (acc[-1] * (1 / P_SCALE),)
         store_section(
@@ -144,6 +130,8 @@ def _store_acc(
 def _consume(
     queries: Queries, batch: Batch, results: Results, pipeline: Pipeline, S: gl.constexpr
 ) -> None:
+    prefetch_guess(queries, batch, S)
+    await_previous_kernel(S)
     place = find_place(batch.q_blocks, S)
     layout: gl.constexpr = product_layout(S.block_n, S)
     per_row: gl.constexpr = gl.SliceLayout(0, layout)
@@ -151,14 +139,15 @@ def _consume(
     exchange = allocate_exchange(S)
     cache_scale, score_scale = load_cache_scale(batch.kv, S.kv), load_score_scale(queries)
     phase = grid_barrier_phase() if S.split else place.partition
-    prefetch_guess(queries, batch, S)
 
     step, more, ends = 0, 1, no_ends(place)
     while more != 0:
         await_full(pipeline, step, S)
         split, steps, more = read_header(pipeline, step % S.stages)
         Q_TYPE: gl.constexpr = queries.latent.dtype.element_ty
-        scale = stage_q(pipeline, step % S.stages, 0, 0, S.block_m, Q_TYPE, per_row, S)
+        scale = stage_q(
+            pipeline.latent, pipeline.rope, step % S.stages, S.block_m, Q_TYPE, per_row, S
+        )
         scale = scale * score_scale * cache_scale
         release(pipeline.empty, step)
         group = find_group(split, steps, place, S)
@@ -170,15 +159,14 @@ def _consume(
         if mixes_formats(S):
             stop = gl.minimum(stop, split.first_len)
         step, state = _attend_tiles(
-            pipeline, pipeline.latent, exchange, step + 1, state, split, split.start, stop, scale,
+            pipeline, exchange, step + 1, state, split, split.start, stop, scale,
             S.kv, S,
         )  # fmt: skip
         if mixes_formats(S):
             second = extra_span(split, S)
             start = split.stop - second.stop + second.start
-            state = (state[0], state[1], _change_planes(state[2], S.extra.latent, S))
             step, state = _attend_tiles(
-                pipeline, pipeline.extra, exchange, step, state, split, start, split.stop, scale,
+                pipeline, exchange, step, state, split, start, split.stop, scale,
                 S.extra, S,
             )  # fmt: skip
 
@@ -199,6 +187,7 @@ def _consume(
 
     if S.split:
         combine_ends(results, ends, place, phase, 0, 1, S)
+    end_role()
 
 
 @gluon.jit

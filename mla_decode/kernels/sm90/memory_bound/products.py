@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ..pipeline import Columns, restate
-from ..planes import is_narrow, load_key_scale, planes_of, scales_scores, unpack, words_of
+from ..planes import is_narrow, load_key_scale, plane_width, product_planes, scales_scores
+from ..unpack import KEYS, VALUES, load_packed, widen
 
 _VALUE_STEP = gl.constexpr(32)  # tokens that are unpacked at a time
 
@@ -32,15 +33,16 @@ def _q_fits_registers(spec: gl.constexpr) -> bool:
 
 @gluon.constexpr_function
 def _key_step(section: gl.constexpr, spec: gl.constexpr) -> int:
-    """Words of each token that are unpacked at a time."""
-    return min(32, section.plain.block // 2 if scales_scores(section, spec) else words_of(section))
+    """Of each plane, the columns that are unpacked at a time."""
+    whole = section.plain.block // 2 if scales_scores(section, spec) else plane_width(section, spec)
+    return min(32, whole)
 
 
 @gluon.jit
 def _load_q_step(columns: Columns, FIRST: gl.constexpr, C: gl.constexpr, S: gl.constexpr) -> tuple:
     layout: gl.constexpr = gl.DotOperandLayout(1, product_layout(S.block_n, S), 2)
     planes = ()
-    for plane in gl.static_range(planes_of(C)):
+    for plane in gl.static_range(product_planes(C, S)):
         part = columns.q.index(plane).slice(FIRST, _key_step(C, S), 1)
         planes += (part.permute([1, 0]).load(layout),)
     return planes
@@ -51,7 +53,7 @@ def hold_q(columns: Columns, C: gl.constexpr, S: gl.constexpr) -> tuple:
     """Q as the right operand of every step of `_add_scores`, if registers have room for it."""
     held = ()
     if C is not None and _q_fits_registers(S):
-        for first in gl.static_range(0, C.width // planes_of(C), _key_step(C, S)):
+        for first in gl.static_range(0, C.width // product_planes(C, S), _key_step(C, S)):
             held += (_load_q_step(columns, first, C, S),)
     return held
 
@@ -62,21 +64,24 @@ def _add_scores(
     S: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Add K Q^T to `scores`: two halves of a sum, so that products need not wait for each other."""
-    words, scales = columns.words.index(stage), columns.scales.index(stage)
+    planes: gl.constexpr = product_planes(C, S)
     layout: gl.constexpr = product_layout(S.block_n, S)
     step: gl.constexpr = _key_step(C, S)
     unscaled = gl.zeros([S.block_n, S.block_m], gl.float32, layout)
-    for first in gl.static_range(0, C.width // planes_of(C), step):
-        keys = unpack(words.slice(first, step, 1), scales, first, 1, layout, C, S)
+    for first in gl.static_range(0, C.width // planes, step):
+        packed = load_packed(
+            columns, stage, (0, first * planes), (S.block_n, step * planes), KEYS, layout, C, S
+        )
+        keys = widen(packed, KEYS, C)
         q = held_q[first // step] if _q_fits_registers(S) else _load_q_step(columns, first, C, S)
         if scales_scores(C, S):
             unscaled = hopper.mma_v2(keys[1], q[1], hopper.mma_v2(keys[0], q[0], unscaled))
             if (first + step) * 2 % C.block == 0:
-                scale = load_key_scale(scales, first * 2 // C.block, layout, C)
+                scale = load_key_scale(columns.scales.index(stage), first * 2 // C.block, layout, C)
                 scores = (scores[0], gl.fma(unscaled, scale, scores[1]))
                 unscaled = gl.zeros([S.block_n, S.block_m], gl.float32, layout)
         else:
-            for plane in gl.static_range(planes_of(C)):
+            for plane in gl.static_range(product_planes(C, S)):
                 scores = (scores[1], hopper.mma_v2(keys[plane], q[plane], scores[0]))
     return scores
 
@@ -110,20 +115,21 @@ def add_values(
     C: gl.constexpr, S: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Add V^T P to `acc`, planes of (words, block_m). `weights` is (1, block_m, block_n)."""
-    words, scales = columns.words.index(stage).slice(0, words_of(C), 1), columns.scales.index(stage)
     if is_narrow(S):
-        layout: gl.constexpr = product_layout(words_of(C), S)
+        layout: gl.constexpr = product_layout(plane_width(C, S), S)
+        width: gl.constexpr = plane_width(C, S) * product_planes(C, S)
         for first in gl.static_range(0, S.block_n, _VALUE_STEP):
-            part = words.slice(first, _VALUE_STEP).permute([1, 0])
-            owned = scales.slice(first, _VALUE_STEP, 1) if C.block > 0 else scales
-            values = unpack(part, owned, 0, 0, layout, C, S)
+            packed = load_packed(
+                columns, stage, (first, 0), (_VALUE_STEP, width), VALUES, layout, C, S
+            )
+            values = widen(packed, VALUES, C)
             right = weights.index(0).slice(first, _VALUE_STEP, 1).permute([1, 0])
             right = right.load(gl.DotOperandLayout(1, layout, 2))
             added = ()
-            for plane in gl.static_range(planes_of(C)):
+            for plane in gl.static_range(product_planes(C, S)):
                 added += (hopper.mma_v2(values[plane], right, acc[plane]),)
             acc = added
     else:
         right = restate(weights, stage).permute([1, 0])
-        acc = (hopper.warpgroup_mma(words.permute([1, 0]), right, acc[0]),)
+        acc = (hopper.warpgroup_mma(columns.words.index(stage).permute([1, 0]), right, acc[0]),)
     return acc

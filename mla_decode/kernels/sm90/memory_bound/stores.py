@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 
 from ...common.arguments import Results
 from ...common.output import out_pointers
+from ...common.planes import join_planes
 from ..pipeline import Columns
-from ..planes import from_planes, planes_of, words_of
 
 
 @gluon.jit
@@ -16,22 +16,22 @@ def store_section(
 ) -> None:  # fmt: skip
     """Store `count` rows to `partials`, or if that is None to the output, from column OFFSET."""
     planes = ()
-    for plane in gl.static_range(planes_of(C)):
+    for plane in gl.static_range(len(acc)):
         planes += (acc[plane].permute([1, 0]),)
-    out_type: gl.constexpr = results.out.dtype.element_ty
-    if partials is None and out_type != gl.float32:  # through where Q was, to fill 16-byte stores
-        across: gl.constexpr = min(32, words_of(C) * planes_of(C) // 8)
+    out_type: gl.constexpr = (results.out if partials is None else partials).dtype.element_ty
+    if out_type != gl.float32:  # through where Q was, to fill 16-byte stores
+        across: gl.constexpr = min(32, acc[0].shape[0] * len(acc) // 8)
         layout: gl.constexpr = gl.BlockedLayout(
-            [1, 8 // planes_of(C)], [32 // across, across], [S.warps, 1], [1, 0]
+            [1, 8 // len(acc)], [32 // across, across], [S.warps, 1], [1, 0]
         )
-        for plane in gl.static_range(planes_of(C)):
+        for plane in gl.static_range(len(acc)):
             columns.q.index(plane).store(
                 planes[plane].to(out_type).to(columns.q.dtype, bitcast=True)
             )
         planes = ()
-        for plane in gl.static_range(planes_of(C)):
+        for plane in gl.static_range(len(acc)):
             planes += (columns.q.index(plane).load(layout).to(out_type, bitcast=True),)
-    values = from_planes(planes)
+    values = join_planes(planes)
     rows = gl.arange(0, S.block_m, gl.SliceLayout(1, values.type.layout))[:, None]
     places = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
     if partials is None:
