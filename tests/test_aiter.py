@@ -27,7 +27,9 @@ from mla_decode.kernels.interface import Config
 from mla_decode.leaderboard.inputs import BENCHMARK_SHAPES
 from mla_decode.problem.call import Shape
 from mla_decode.runtime.tuning import Entry
+from mla_decode.tools import tune
 from mla_decode.tools.cli import main
+from mla_decode.tools.workload import Case, Workload
 
 FP8_LIMIT = 5e-2
 CORES = [80, 228, 256, 304]
@@ -213,6 +215,12 @@ def test_bench_and_tune_show_what_aiter_loses_behind_a_sink(install, tmp_path, c
         main(["tune", "--shape", "1x40", "--backend", "aiter", "-o", str(tmp_path / "t.json")]) == 0
     )
     assert "It is not exact: errors" in capsys.readouterr().out
+
+
+def test_tune_races_aiter_against_both_exact_kernels(install):
+    install()
+    tried = tune.candidates(Workload(Case(2, 300), DEVICE).problem(), [])
+    assert {config.kernel for _, config in tried} == {"aiter", "gfx950", "portable"}
 
 
 def test_an_aiter_whose_planner_is_too_old(install):
