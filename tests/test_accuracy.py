@@ -72,6 +72,21 @@ def test_scores_that_keep_rising_or_falling(engine, kv_format):
     assert_exact(engine(case), case)
 
 
+def test_the_largest_values_under_rising_scores(engine):
+    """Weights grow past 1 before a row's max is raised. These sums leave them a margin of 2^28."""
+    if engine.backend == "gfx950":
+        pytest.skip("its range is narrower")
+
+    def rise(q, sequences):
+        q[..., :512], q[..., 512:] = 0, 2.5
+        sequences[0][:, :512] = 2.0**90
+        sequences[0][:, 512:] = torch.linspace(-8, 8, 512)[:, None]
+
+    case = make_case([512], "bf16", edit=rise)
+    engine.force(partitions=1)
+    assert_exact(engine(case), case)
+
+
 def test_mxfp4_with_widely_differing_block_scales(engine):
     case = make_case([200, 65], "mxfp4", edit=spread_block_scales)
     assert_exact(engine(case), case)

@@ -39,7 +39,7 @@ class Softmax(NamedTuple):
 @gluon.constexpr_function
 def _headroom(spec: gl.constexpr) -> int:
     """The exponent of the largest weight."""
-    return 15 if value_type(spec.kv.latent) == gl.float16 else 23
+    return 15 if value_type(spec.kv.latent) == gl.float16 else 28
 
 
 @gluon.jit
