@@ -92,6 +92,16 @@ def test_mxfp4_with_widely_differing_block_scales(engine):
     assert_exact(engine(case), case)
 
 
+@pytest.mark.parametrize("width", [576, 512])
+def test_bf16_queries_beyond_the_range_of_an_fp16_cache(engine, width):
+    def grow(q, sequences):
+        q *= 2.0 ** (20 + torch.arange(64) % 5)[:, None]
+
+    case = make_case([100, 40], "fp16", heads=64, width=width, edit=grow)
+    case.options["sm_scale"] *= 2.0**-21
+    assert_exact(engine(case), case)
+
+
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
 @pytest.mark.parametrize("power", [-40, 40])
 def test_bf16_queries_keep_their_range(engine, kv_format, power):

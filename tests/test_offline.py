@@ -148,6 +148,7 @@ def test_several_blocks_of_query_rows(in_child):
             for call in [
                 ("fp8", "paged", {}),
                 ("fp8", "contiguous", {"batch_invariant": True}),
+                ("fp16", "paged", {"q_dtype": torch.bfloat16}),
                 ("mxfp4", "paged", {}),
                 ("v3.2", "topk", {}),
                 ("v4", "topk", {"extra": "v4"}),

@@ -9,7 +9,7 @@ from ..planes import is_narrow, planes_of
 from ..ptx import warp_number
 from ..stage_q import stage_q
 from .layouts import ONE_EACH, warpgroup_layout
-from .warpgroups import shifted
+from .warpgroups import meet, shifted
 
 _ROWS_16_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _BATCH = gl.constexpr(16)  # rows that become planes at a time
@@ -43,6 +43,14 @@ def _take_16_bit(pipeline: Pipeline, step: gl.tensor, half: gl.tensor, S: gl.con
 
 
 @gluon.jit
+def _in_place(columns: Columns, stage: gl.tensor) -> Columns:
+    """With that stage standing in for Q's one plane."""
+    words = columns.words.index(stage)
+    plane = words._reinterpret(words.dtype, [1, words.shape[0], words.shape[1]], words.layout)
+    return Columns(plane, columns.words, columns.scales)
+
+
+@gluon.jit
 def _at_batch(columns: Columns, source: gl.tensor, target: gl.tensor, C: gl.constexpr) -> Columns:
     """With the stages seen from batch `source` of their rows on, and Q's planes from `target`."""
     arrives: gl.constexpr = _BATCH * planes_of(C) * columns.words.layout.swizzle_byte_width
@@ -73,6 +81,12 @@ def take_q(
             step += 1
     else:
         scales = gl.zeros([32], gl.float32, ONE_EACH) + scale
+        if Q_TYPE != pipeline.latent.words.dtype:  # first convert it where it lies
+            stage = (step + half) % S.stages
+            await_full(pipeline, step + half, S)
+            latent, rope = _in_place(pipeline.latent, stage), _in_place(pipeline.rope, stage)
+            scales = stage_q(latent, rope, stage, 32, Q_TYPE, None, S) * scale
+            meet()
         shifted(row_scales, half, 4 * 32).slice(0, 32).store(scales)
         await_full(pipeline, step + 1, S)
         held = _take_16_bit(pipeline, step, half, S)
