@@ -160,17 +160,21 @@ def test_a_cap_on_the_sms_caps_the_programs(backend, max_sms):
 
 
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8", "v3.2"])
-@pytest.mark.parametrize("heads", [8, 16, 128])
-def test_warmup_covers_every_mixed_batch_with_three_kernels(kv_format, heads):
-    example = example_problem("sm_90", kv_format, "paged", heads, qo_indptr=torch.zeros(3).int())
-    warmed = {_launch(problem).binaries for problem in compiling._problems_like(example, 512, None)}
+@pytest.mark.parametrize("heads", [8, 16, 40, 96, 128])
+@pytest.mark.parametrize("max_sms", [None, 24])
+@pytest.mark.parametrize("max_q_len", [1, 4, 512])
+def test_warmup_covers_every_mixed_batch_with_three_kernels(kv_format, heads, max_sms, max_q_len):
+    keywords = {"qo_indptr": torch.zeros(3).int(), "max_sms": max_sms}
+    example = example_problem("sm_90", kv_format, "paged", heads, **keywords)
+    warmed = compiling._binaries_like(example, max_q_len, None).keys()
     met = {
-        _launch(_sized(example, batch, kv_len, q_len)).binaries
-        for batch in (1, 33, 1024)
-        for kv_len in (1, 3000, 2**20)
-        for q_len in (*range(1, 18), 512)
+        binary
+        for batch in (1, 33, 66, 1024)
+        for kv_len in (1, 200, 1024, 2**20)
+        for q_len in (*range(1, 18), 512)[:max_q_len]
+        for binary in _launch(_sized(example, batch, kv_len, q_len)).binaries
     }
-    assert met == warmed and len(met) <= 3
+    assert met <= warmed and len(warmed) <= 3
 
 
 @pytest.mark.gpu

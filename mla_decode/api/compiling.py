@@ -9,9 +9,11 @@ import torch
 from ..core.scalars import whole_number
 from ..formats.catalog import Cache, cache_parts
 from ..kernels.common.split_kv import MOST_Q_BLOCKS
+from ..kernels.interface import Config
 from ..problem.addressing import Addressing
 from ..problem.describe import Problem, describe_call
 from ..runtime.dispatch import choose
+from ..runtime.registry import KERNELS
 from ..runtime.table_file import TuningTable
 from ..runtime.tuning import entries_for
 from .decoding import Keys, flatten_call, split_pair
@@ -19,25 +21,34 @@ from .submit import check_numbers, check_table
 from .writing import check_write, writes_in_triton
 
 _MOST_ROWS = 64 * (MOST_Q_BLOCKS + 1)  # more rows than this bring no other kernel
-_LITTLE_AND_MUCH_WORK = (1, 1), (1024, 2**20)  # batch, length
 
 
 def _problems_like(
     example: Problem, max_q_len: int, table: TuningTable | None
 ) -> Iterator[Problem]:
-    """A kernel is chosen by a sequence's rows and the amount of work, or by the table."""
+    """A kernel is chosen by the rows of a sequence, or else by an entry of the table."""
     shape = example.shape
     longest = 1 if shape.addressing == "topk" else min(max_q_len, -(-_MOST_ROWS // shape.heads))
-    shapes = [
-        shape._replace(q_len=q_len, batch=batch, kv_len=kv_len)
-        for q_len in range(1, longest + 1)
-        for batch, kv_len in _LITTLE_AND_MUCH_WORK
-    ]
+    shapes = [shape._replace(q_len=q_len, batch=1) for q_len in range(1, longest + 1)]
     for tuned, *_ in () if table is None else entries_for(table, example.variant.device):
         if tuned.q_len <= max_q_len:
             shapes.append(shape._replace(q_len=tuned.q_len, batch=tuned.batch, kv_len=tuned.kv_len))
     for shape in shapes:
         yield dataclasses.replace(example, shape=shape, total_q=shape.batch * shape.q_len)
+
+
+def _binaries_like(example: Problem, max_q_len: int, table: TuningTable | None) -> dict[Any, None]:
+    binaries: dict[Any, None] = {}
+    for problem in _problems_like(example, max_q_len, table):
+        contenders = {
+            tiling.block_m: (kernel, Config(kernel.name, tiling))
+            for kernel in reversed(KERNELS)  # so that the preferred one stays
+            if problem.options.backend in (None, *kernel.backends)
+            for tiling in kernel.contenders(problem)
+        }
+        for kernel, config in choose(problem, table), *contenders.values():
+            binaries |= dict.fromkeys(kernel.prepare(problem, config).binaries)
+    return binaries
 
 
 def warmup(
@@ -70,10 +81,7 @@ def warmup(
     operands, options, factors = flatten_call(q, cache, addressing, **{"sm_scale": 1.0, **keywords})
     example = describe_call(operands, *check_numbers(options, factors))
 
-    binaries: dict[Any, None] = {}
-    for problem in _problems_like(example, max_q_len, table):
-        kernel, config = choose(problem, table)
-        binaries |= dict.fromkeys(kernel.prepare(problem, config).binaries)
+    binaries = _binaries_like(example, max_q_len, table)
     if tokens is not None and slots is not None:
         variant, _ = check_write(cache_parts("cache", cache), *split_pair("tokens", tokens), slots)
         if writes_in_triton(variant.device, "torch" if options.backend == "torch" else None):

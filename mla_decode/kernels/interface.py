@@ -96,6 +96,13 @@ class Kernel:
     def default_config(self, problem: Problem) -> Config:
         return Config(self.name)
 
+    def contenders(self, problem: Problem) -> Sequence[Tiling]:
+        """If the batch or the lengths can change its default tiling: all that it chooses among.
+
+        Where two kernels have one for the same `block_m`, only the preferred kernel's is chosen.
+        """
+        return ()
+
     def candidates(self, problem: Problem) -> Iterable[Config]:
         """What `tune` should time."""
         return ()

@@ -22,7 +22,9 @@ _HEADER = '''\
 '''
 _BUNDLED_KERNELS = "aiter", "gfx950", "portable", "torch"
 
-_UNUSED_METHODS = "candidates", "launch_on", "is_exact", "__getnewargs__", "token_bytes"
+_UNUSED_METHODS = (
+    "candidates", "contenders", "launch_on", "is_exact", "__getnewargs__", "token_bytes",
+)  # fmt: skip
 
 # What holds for every call of the task: the values of expressions, as the modules write them.
 _NONE = (

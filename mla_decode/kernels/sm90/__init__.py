@@ -40,17 +40,26 @@ class HopperKernel(SplitKvKernel):
             return f"it takes no extra {extra} cache beside a {kv_format} one"
         return super().variant_refusal(variant)
 
-    def _cheapest(self, variant: Variant, work: Work) -> tuple[float, Config]:
-        """Of the first tiling for each number of rows that the work could fill."""
+    def _tilings_for(self, variant: Variant, rows: int) -> list[Tiling]:
+        """The first of each `block_m` that the rows could fill.
+
+        Only the wider tilings serve in blocks, so that a deployment needs few kernels.
+        """
         firsts = {tiling.block_m: tiling for tiling in reversed(self.usable_tilings(variant))}
+        return [t for m, t in firsts.items() if (rows <= 16 if m == 16 else rows > m // 2)]
+
+    def contenders(self, problem: Problem) -> list[Tiling]:
+        if problem.variant.batch_invariant or self.refusal(problem):
+            return []
+        return self._tilings_for(problem.variant, problem.shape.rows)
+
+    def _cheapest(self, variant: Variant, work: Work) -> tuple[float, Config]:
         best = math.inf, Config(self.name)
-        for rows, tiling in firsts.items():
-            # Only the wider tilings serve in blocks, so that a deployment needs few kernels.
-            if work.rows <= 16 if rows == 16 else work.rows > rows // 2:
-                tile_time = self.tile_times.of(variant.kv.format.name, tiling)
-                cost, partitions = cheapest_partitions(variant, tiling, tile_time, work)
-                if cost < best[0]:
-                    best = cost, Config(self.name, tiling, partitions)
+        for tiling in self._tilings_for(variant, work.rows):
+            tile_time = self.tile_times.of(variant.kv.format.name, tiling)
+            cost, partitions = cheapest_partitions(variant, tiling, tile_time, work)
+            if cost < best[0]:
+                best = cost, Config(self.name, tiling, partitions)
         return best
 
     def cost(self, problem: Problem) -> tuple[float, Config]:

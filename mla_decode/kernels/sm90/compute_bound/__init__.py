@@ -30,7 +30,14 @@ class ComputeBoundKernel(HopperKernel):
         return None if TRITON_VERSION in TRITONS_WITH_PASS else "it has not run on this Triton"
 
     def suits(self, problem: Problem) -> bool:
-        return problem.shape.rows > 16 and self.cost(problem)[0] < self._rival.cost(problem)[0]
+        """If it is cheaper, or has a tiling with as many rows as its rival would take."""
+        if problem.shape.rows <= 16:
+            return False
+        rival_cost, (_, theirs, _) = self._rival.cost(problem)
+        own_rows = [tiling.block_m for tiling in self.usable_tilings(problem.variant)]
+        return (theirs is not None and theirs.block_m in own_rows) or (
+            self.cost(problem)[0] < rival_cost
+        )
 
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
         if device.arch != "sm_90" or f"{kv_format} cache" not in self.accepts:
