@@ -6,27 +6,27 @@ With EMULATE=gfx950 or gfx942, the kernels' numerical tests run as that GPU's co
 import contextlib
 import os
 
-import interpreter
 import pytest
 import torch
+
+from devtools import interpreter
 
 # Before any kernel is imported. A process either interprets kernels or compiles them.
 if EMULATED_ARCH := os.environ.get("EMULATE"):
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
 else:
     interpreter.use_if_there_is_no_gpu()
-pytest.register_assert_rewrite("cases")
-
-from cases import DEVICE, GPU  # noqa: E402
-from emulator import emulate  # noqa: E402
+pytest.register_assert_rewrite("tests.support.cases")
 
 import mla_decode  # noqa: E402
+from devtools.emulator import emulate  # noqa: E402
 from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
 from mla_decode.formats.layout import describe_cache  # noqa: E402
 from mla_decode.kernels.cache_write import describe_write  # noqa: E402
 from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS  # noqa: E402
 from mla_decode.kernels.triton_compat import TRITON_VERSION  # noqa: E402
 from mla_decode.runtime import dispatch  # noqa: E402
+from tests.support.cases import DEVICE, GPU  # noqa: E402
 
 _OWN_KERNELS = {"sm_90": ["hopper", "hopper-wide"], "gfx950": ["gfx950"]}
 KERNELS = ["portable", *_OWN_KERNELS.get(EMULATED_ARCH or GPU.arch, [])]

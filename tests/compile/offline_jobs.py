@@ -1,0 +1,121 @@
+"""What test_offline.py runs in its child processes."""
+
+import math
+import re
+import tempfile
+
+import torch
+import triton
+from triton._C.libtriton import ir, nvidia
+
+from devtools.isa import figures_of
+from devtools.offline import (
+    compile_for,
+    compile_problem,
+    example_cache,
+    example_problem,
+    on_target,
+)
+from mla_decode.api.writing import check_write
+from mla_decode.formats.catalog import cache_parts, format_named
+from mla_decode.kernels.cache_write.kernel import write_binary
+from mla_decode.runtime.registry import KERNELS
+from tests.support.cases import make_case, scatter_operands
+
+
+def hooks_called(arch):
+    """The hooks that ran while a kernel with a pass over its PTX compiled."""
+    called, runtime = set(), triton.knobs.runtime
+
+    def inspect_stages(*arguments):
+        called.add("stages")
+        return "key", "hash"
+
+    with runtime.scope(), triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        runtime.add_stages_inspection_hook = inspect_stages
+        runtime.jit_post_compile_hook = lambda **_: called.add("compiled")
+        compile_problem(example_problem(arch, "bf16", heads=3))
+        assert runtime.add_stages_inspection_hook is inspect_stages
+    return called
+
+
+def _scratch_users(ttgir):
+    """The operations for which Triton sets shared memory aside by itself, in each role."""
+    context = ir.context()
+    ir.load_dialects(context)
+    nvidia.load_dialects(context)
+    with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
+        file.write(ttgir)
+        file.flush()
+        module = ir.parse_mlir_module(file.name, context)
+    manager = ir.pass_manager(context)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, 90, 87)
+    manager.run(module, "allocate")
+    roles = re.split(r"\n *partition0\(", module.str_nodebug())
+    users = [
+        [line for line in role.splitlines() if "allocation.offset" in line and "_alloc" not in line]
+        for role in roles
+    ]
+    return dict(zip(("producer", "consumers"), users, strict=True))
+
+
+def wide_kernel(arch, kv_format, addressing, keywords):
+    problem = example_problem(arch, kv_format, addressing, **keywords)
+    (wide,) = (kernel for kernel in KERNELS if kernel.name == "hopper-wide")
+    (compiled,) = compile_problem(problem, wide.default_config(problem))
+    return figures_of(compiled), _scratch_users(compiled.asm["ttgir"])
+
+
+def _alignment(tensor):
+    strides = [
+        tensor.itemsize * s
+        for s, n in zip(tensor.stride()[:-1], tensor.shape, strict=False)
+        if n > 1
+    ]
+    return math.gcd(16, tensor.data_ptr(), *strides)
+
+
+def overreaching_loads(arch, seed):
+    """Accesses to q, the cache or out that are wider than the operand's alignment.
+
+    The PTX gives each access its line of source, which tells whose it is. Seed -1 is a regular
+    MXFP4 cache, whose scales lie 18 bytes apart.
+    """
+    case = scatter_operands(seed)[1] if seed >= 0 else make_case([99], "mxfp4", "paged")
+    problem = on_target(arch, case.q, case.cache, case.addressing, **case.options, backend="triton")
+    ptx = compile_problem(problem)[0].asm["ptx"]
+    data = case.cache.data
+    if data.shape[-1] == 584:  # V4's rows are 576 bytes apart, whatever its shape says
+        data = data.as_strided((*data.shape[:2], 576), (data.stride(0), 576, 1))
+    scales = getattr(case.cache, "scales", data)
+    allowed = {
+        "products.py": min(map(_alignment, case.q if isinstance(case.q, tuple) else [case.q])),
+        "loaders.py": max(_alignment(data), _alignment(scales)),
+        "producer.py": _alignment(scales),
+        "output.py": max(_alignment(case.options.get("out", case.q)), 4),
+    }
+    files = dict(re.findall(r'\.file\s+(\d+) ".*/(\w+\.py)"', ptx))
+    seen, overreaching, source = 0, [], None
+    for line in ptx.splitlines():
+        if place := re.match(r"\s*\.loc\s+(\d+)", line):
+            source = files.get(place[1])
+        access = re.search(r"(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bufs](\d+) ", line)
+        copy = source == "loaders.py" and re.search(r"cp\.async\.c[ag]", line)
+        if source in allowed and (access or copy):
+            size = (
+                int(access[1] or 1) * int(access[2]) // 8 if access else 16 if ".cg" in line else 4
+            )
+            seen += 1
+            overreaching += [line] * (size > allowed[source])
+    assert seen > 0
+    return overreaching
+
+
+def write_kernel_sizes(arch):
+    sizes = []
+    for name in "bf16", "fp8", "mxfp4", "v3.2", "v4", "v4.1-fp4":
+        tokens, slots = torch.zeros(1, format_named(name).key_width), torch.zeros(1).long()
+        variant, _ = check_write(cache_parts("cache", example_cache(name)), tokens, None, slots)
+        sizes.append(len(compile_for(arch, write_binary(variant)).kernel))
+    return sizes

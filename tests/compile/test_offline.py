@@ -1,0 +1,210 @@
+"""Every shipped tiling compiles for its target, and is made of the instructions that it should be.
+
+Nothing here runs a kernel. Compiling happens in a child process, outside the interpreter.
+"""
+
+import collections
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from devtools.isa import measure, offered_configs, ptxas_warnings
+from devtools.offline import SMS
+from mla_decode.core.device import Device
+from mla_decode.kernels.interface import Config, Tiling
+from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS, finish_ptx
+from mla_decode.kernels.sm90.eviction import TRITONS_WITH_POLICY, apply_copy_policy
+from mla_decode.kernels.triton_compat import TRITON_VERSION
+from tests.compile import offline_jobs
+
+pytestmark = pytest.mark.offline
+# Bytes of stack. Tilings are chosen on Triton 3.6, and later ones spill a little more.
+MORE_SPILLS = 0 if TRITON_VERSION == (3, 6) else 224
+
+
+def _shared_bytes(arch):
+    return Device(arch, arch, 1).shared_bytes
+
+
+def _shipped(arch, kernel, formats):
+    return [
+        pytest.param(name, config, id=f"{name}-{'-'.join(map(str, config.tiling))}")
+        for name in formats
+        for config in offered_configs(arch, name)
+        if config.kernel == kernel and (kernel != "portable" or config.tiling.block_m == 16)
+    ]
+
+
+@pytest.fixture(scope="module")
+def _children():
+    """One for each AMD target, since Triton's backend remembers the first, and one for the rest."""
+    pools = collections.defaultdict(
+        lambda: ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    )
+    yield pools
+    for pool in pools.values():
+        pool.shutdown()
+
+
+@pytest.fixture
+def in_child(_children, monkeypatch):
+    def in_child(function, arch, *arguments, **keywords):
+        pool = _children[arch if arch.startswith("gfx") else "nvidia"]
+        return pool.submit(function, arch, *arguments, **keywords).result()
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return in_child
+
+
+def _count(figures, pattern):
+    return sum(count for opcode, count in figures.loop.items() if re.search(pattern, opcode))
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "config"), _shipped("gfx950", "portable", ["bf16", "fp8", "mxfp4"])
+)
+def test_the_portable_kernel_on_gfx950(in_child, kv_format, config):
+    figures, tiling = in_child(measure, "gfx950", kv_format, config), config.tiling
+    assert figures.spills <= MORE_SPILLS and figures.shared <= _shared_bytes("gfx950")
+    assert _count(figures, "v_mfma") and _count(figures, r"ds_read_b64_tr_b\d")
+    latent_bytes = tiling.block_n * {"bf16": 1024, "fp8": 512, "mxfp4": 256}[kv_format]
+    assert _count(figures, "load.*dwordx4") * 16 * 64 * tiling.warps >= latent_bytes
+    assert bool(re.search(r"load_dwordx4.* nt", figures.listing)) == tiling.non_temporal
+    if kv_format != "mxfp4" and tiling.block_n >= 64:
+        assert figures.loop.total() * 64 // tiling.block_n <= 600
+    if tiling.arithmetic != "exact":
+        special = {"native-fp8": "mfma.*f8", "hardware-mxfp4": "cvt_scalef32_pk_bf16_fp4"}
+        assert _count(figures, special[tiling.arithmetic])
+
+
+def _assert_sound_on_sm_90(figures, rows):
+    assert figures.shared <= _shared_bytes("sm_90") and _count(figures, "HG?MMA")
+    spotless = rows == 16 and not MORE_SPILLS
+    assert _count(figures, "STL") <= (0 if spotless else 3)
+    assert _count(figures, "LDL|STL") <= (0 if spotless else 12)
+    assert figures.spills <= 32 + MORE_SPILLS
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "config"), _shipped("sm_90", "hopper", ["bf16", "fp8", "mxfp4"])
+)
+def test_hoppers_tilings(in_child, kv_format, config):
+    tiling = config.tiling
+    addressing = ["contiguous", "paged", "indices"][(tiling.stages + tiling.block_m // 32) % 3]
+    figures = in_child(measure, "sm_90", kv_format, config, addressing)
+    _assert_sound_on_sm_90(figures, tiling.block_m)
+    wanted = TRITON_VERSION in TRITONS_WITH_POLICY
+    copies = re.findall(r"cp\.async\.cg.*", figures.ptx)
+    assert {"L2::cache_hint" in copy and "copy_policy" in copy for copy in copies} == {wanted}
+    if wanted:  # a policy travels in a pair of uniform registers, and an odd first one is illegal
+        copies = re.findall(r"LDGSTS\S* \[(.*?)\], desc\[UR(\d+)\]", figures.listing)
+        assert len(copies) == figures.listing.count("LDGSTS.") > 0
+        assert all(re.fullmatch(r"R\d+", target) and int(pair) % 2 == 0 for target, pair in copies)
+
+
+def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
+    with pytest.raises(RuntimeError, match="matched 0 of this Triton's 1 copies"):
+        apply_copy_policy(
+            "entry\n{\n.reg .b64 copy_policy; cp.async.cg.shared.global [%r1], [%rd1];"
+        )
+
+
+def test_a_users_hooks_see_our_kernels(in_child):
+    assert in_child(offline_jobs.hooks_called, "sm_90") == {"stages", "compiled"}
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "addressing", "keywords"),
+    [
+        ("fp16", "paged", {"heads": 24}),
+        ("fp8", "paged", {"heads": 8, "q_dtype": torch.float16, "width": 512}),
+        ("bf16", "paged", {"batch_invariant": True}),
+        ("v3.2", "topk", {}),
+        ("v4", "topk", {"extra": "v4"}),
+        ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
+    ],
+    ids=str,
+)
+def test_hoppers_other_calls(in_child, kv_format, addressing, keywords):
+    figures = in_child(measure, "sm_90", kv_format, None, addressing, backend="hopper", **keywords)
+    _assert_sound_on_sm_90(figures, 16 if keywords.get("heads", 16) <= 16 else 32)
+
+
+def test_several_blocks_of_query_rows(in_child):
+    config = Config("hopper", Tiling(64, 16, 8, 2), 32)
+    _assert_sound_on_sm_90(in_child(measure, "sm_90", "fp8", config, "paged", heads=40), 16)
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "addressing", "keywords"),
+    [
+        ("bf16", "paged", {}),
+        ("fp8", "paged", {"heads": 32}),
+        *(
+            pytest.param(*call, marks=pytest.mark.every_target)
+            for call in [
+                ("fp8", "paged", {}),
+                ("fp8", "contiguous", {"batch_invariant": True}),
+                ("fp16", "paged", {"q_dtype": torch.bfloat16}),
+                ("mxfp4", "paged", {}),
+                ("v3.2", "topk", {}),
+                ("v4", "topk", {"extra": "v4"}),
+                ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_the_wide_kernels_products_overlap(in_child, kv_format, addressing, keywords):
+    if TRITON_VERSION not in TRITONS_WITH_PASS:
+        pytest.skip("this Triton does not get the wide kernel")
+    keywords = {"heads": 128, **keywords}
+    figures, scratch = in_child(offline_jobs.wide_kernel, "sm_90", kv_format, addressing, keywords)
+    assert figures.shared <= _shared_bytes("sm_90") and ptxas_warnings(figures.ptx) == []
+    assert _count(figures, "HGMMA") and _count(figures, "STL") == 0
+    # The two consumers would share any scratch. The producer has some, so it can be found.
+    assert scratch["producer"] and scratch["consumers"] == []
+
+
+def test_the_wide_kernels_pass_fails_loudly_and_leaves_other_kernels_alone():
+    assert finish_ptx(".entry memory_bound_kernel") == ".entry memory_bound_kernel"
+    with pytest.raises(RuntimeError, match="this Triton's PTX has no"):
+        finish_ptx(".entry compute_bound_kernel")
+
+
+def _defaults():
+    calls = [("bf16", "contiguous", {}), ("fp8", "paged", {"heads": 128}), ("mxfp4", "paged", {})]
+    calls += [("v3.2", "topk", {}), ("v4", "topk", {"extra": "v4"})]
+    calls += [("bf16", "paged", {"heads": 64})]
+    for arch in [arch for arch in SMS if arch != "sm_75"]:
+        more = [
+            ("fp8", "contiguous", {}), ("v3.2-no-rope", "topk", {}),
+            ("fp16", "paged", {"width": 160}), ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
+            ("bf16", "paged", {"batch_invariant": True}),
+        ]  # fmt: skip
+        for at, (name, *call) in enumerate(calls + more * (arch in ("sm_89", "gfx942"))):
+            if not (arch == "gfx1100" and name[0] == "v"):  # it has no tiling for these
+                marks = [] if at < 2 and arch in ("sm_80", "gfx942") else [pytest.mark.every_target]
+                name = "fp8_fnuz" if (arch, name) == ("gfx942", "fp8") else name
+                yield pytest.param(arch, name, *call, marks=marks, id=f"{arch}-{name}-{at}")
+
+
+@pytest.mark.parametrize(("arch", "kv_format", "addressing", "keywords"), [*_defaults()])
+def test_portable_defaults_fit_and_do_not_spill(in_child, arch, kv_format, addressing, keywords):
+    figures = in_child(measure, arch, kv_format, None, addressing, backend="portable", **keywords)
+    assert figures.shared <= _shared_bytes(arch) and _count(figures, "mfma|wmma|MMA")
+    # With batch invariance, the second accumulator may wait on the stack.
+    assert figures.spills <= MORE_SPILLS or "batch_invariant" in keywords
+
+
+@pytest.mark.parametrize("seed", range(-1, 6))
+def test_odd_strides_compile_to_loads_that_their_alignment_allows(in_child, seed):
+    assert in_child(offline_jobs.overreaching_loads, "sm_90", seed) == []
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+def test_the_kernels_that_write_a_cache(in_child, arch):
+    assert all(in_child(offline_jobs.write_kernel_sizes, arch))

@@ -1,0 +1,114 @@
+"""What an engine relies on: no waiting, concurrency, fewer SMs, and combining without races."""
+
+import pytest
+import torch
+
+from mla_decode import decode, write_cache
+from tests.support.cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case, normal
+
+
+@pytest.mark.gpu
+def test_no_call_waits_for_the_gpu(kernel):
+    case = make_case([300, 20], "fp8", "paged")
+    slots = ints([-1] * 16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        write_cache(case.cache, case.q[0], slots)
+        result = kernel(case)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_exact(result, case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize(("addressing", "partitions"), [("contiguous", 32), ("paged", 100)])
+def test_two_streams_at_once(kernel, graphs, addressing, partitions):
+    """With room on the GPU for both launches, and with room for only a part of the second."""
+    kernel.force(partitions=partitions)
+    cases = [make_case([9000, 3000], "fp8", addressing, seed=seed) for seed in (1, 2)]
+    alone = [kernel(case)[0] for case in cases]
+    mismatches = [torch.zeros((), device=DEVICE) for _ in cases]
+
+    def step(at):
+        outs = [kernel(cases[at])[0] for _ in range(3)]
+        mismatches[at] += sum(out.ne(alone[at]).sum() for out in outs)
+
+    steps = [lambda at=at: step(at) for at in (0, 1)]
+    for at in (0, 1) if graphs else ():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step(at)
+        steps[at] = graph.replay
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream() for _ in cases]
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)  # lets both queues fill before either starts
+    for _ in range(50):
+        for stream, run in zip(streams, steps, strict=True):
+            with torch.cuda.stream(stream):
+                run()
+    torch.cuda.synchronize()
+    assert [count.item() for count in mismatches] == [0, 0]
+
+
+@pytest.mark.gpu
+def test_a_call_sees_all_that_the_kernels_just_before_it_wrote(kernel):
+    """A launch may start before they end. In a graph nothing lies between them."""
+    case = make_case([3000, 500], "bf16", "paged", width=512)
+    slots, tokens = case.addressing.table[:, 0] * 16, 4 * normal(8, 2, 512).to(DEVICE)
+    options = {**case.options, "backend": kernel.backend}
+
+    def layers(settle):
+        q = case.q
+        for layer in tokens:
+            write_cache(case.cache, layer, slots)
+            for _ in range(2):
+                settle()
+                q = decode(q, case.cache, case.addressing, **options)
+        return q
+
+    expected = layers(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = layers(lambda: None)
+    for _ in range(20):
+        out.zero_()
+        graph.replay()
+        assert out.equal(expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_format", TASK_FORMATS)
+@pytest.mark.parametrize("lengths", [[1024] * 4, [30000], [700, 64, 5000, 1] * 9], ids=len)
+def test_repeated_calls_give_the_same_bits(kernel, kv_format, lengths):
+    case = make_case(lengths, kv_format)
+    first = kernel(case)
+    assert_exact(first, case)
+    mismatches = sum(kernel(case)[0].ne(first[0]).sum() for _ in range(300))
+    assert mismatches == 0
+
+
+@pytest.mark.parametrize("max_sms", [1, 3])
+def test_a_cap_on_the_sms(kernel, max_sms):
+    case = make_case([700, 30], "fp8", "paged", heads=40)
+    assert_exact(kernel(case, max_sms=max_sms), case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sms", "lengths"), [(64, [4096] * 8), (16, [1000]), (8, [3000])])
+def test_a_green_context_with_fewer_sms(kernel, sms, lengths):
+    if torch.version.hip:
+        pytest.skip("green contexts are NVIDIA's")
+    case = make_case(lengths, "fp8", "paged", heads=128 if sms == 8 else 16)
+    kernel(case)  # the same call has run on the whole GPU
+    context = torch.cuda.GreenContext.create(num_sms=sms, device_id=DEVICE.index)
+    stream, graph = context.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        eager = kernel(case)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = kernel(case)
+        graph.replay()
+    stream.synchronize()
+    assert_exact(eager, case)
+    assert_exact(captured, case)

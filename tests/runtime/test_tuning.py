@@ -1,0 +1,130 @@
+"""Tuning tables."""
+
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from devtools.offline import example_cache, on_target
+from mla_decode import BlockTable, Contiguous, TopK, TuningTable, custom_kernel, generate_input
+from mla_decode.core.device import Device
+from mla_decode.kernels.aiter import AiterKernel
+from mla_decode.kernels.interface import Config, Tiling
+from mla_decode.problem.call import Shape
+from mla_decode.runtime.dispatch import choose
+from mla_decode.runtime.table_file import table_from_document, table_to_document
+from mla_decode.runtime.tuning import Entry
+from mla_decode.tools.workload import Case, Workload
+from tests.support.cases import DEVICE, GPU, assert_rows_close
+
+# Their times are placeholders. Those named for a target hold every tiling that version 1 had there.
+TABLES = Path(__file__).with_name("tables")
+VERSION_1 = TABLES / "version_1.json"
+SMALL_TILING = Tiling(32, 16, 4, 2)
+
+
+@pytest.mark.parametrize("path", sorted(TABLES.iterdir()), ids=lambda path: path.stem)
+def test_stored_tables_open_whole(path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        saved, stored = table_to_document(TuningTable.load(path)), json.loads(path.read_text())
+    for document in saved, stored:
+        document["entries"].sort(key=lambda entry: json.dumps(entry, sort_keys=True))
+    assert saved == stored
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942", "gfx950"])
+def test_every_entry_of_version_1_serves(arch, monkeypatch):
+    monkeypatch.setattr("mla_decode.kernels.aiter.import_aiter", lambda: AiterKernel)
+    path = TABLES / f"version_1_{arch}.json"
+    table = TuningTable.load(path)
+    for record in json.loads(path.read_text())["entries"]:
+        cache = example_cache(record["kv_format"], pages=3)
+        where = Contiguous(torch.zeros(3, dtype=torch.int32), record["kv_len"])
+        q = torch.zeros(2, 16, 576, dtype=torch.bfloat16)
+        config = choose(on_target(arch, q, cache, where), table).config
+        if record["backend"] == "aiter":
+            assert config == Config("aiter", None, record["splits"])
+        else:
+            tiling = Tiling(
+                *(record[name] for name in ("tile", "rows", "warps", "stages", "arithmetic"))
+            )
+            assert config == Config(record["kernel"], tiling, record["workers"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_as_editors_save_it(tmp_path, encoding):
+    (path := tmp_path / "t.json").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
+    assert table_to_document(TuningTable.load(path)) == json.loads(VERSION_1.read_text())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 3', "version 3; upgrade"),
+        ('"entries"', '"entires"', "'entries' is missing"),
+        ('"splits": 16', '"splits": 0', "'splits' must be above 0"),
+        ('"splits": 16', '"splits": "16"', "'splits' must be of type int"),
+        ('"tile": 64', '"tile": 63', "'tile' is the unknown 63"),
+        ('"fp8"', '"fp7"', "unknown 'fp7'"),
+        ('"aiter"', '"other"', "unknown 'other'"),
+        ("]", "", "Expecting"),
+        pytest.param("[", "[" * 100_000, "recursion", id="nested"),
+    ],
+)
+def test_a_damaged_table(tmp_path, old, new, message):
+    (path := tmp_path / "t.json").write_text(VERSION_1.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"t.json is not a usable tuning table: .*{message}"):
+        TuningTable.load(path)
+
+
+def test_retired_tilings_are_kept_but_skipped_with_one_warning(tmp_path):
+    work = Workload(Case(2, 40, "bf16"), DEVICE)
+    configs = [
+        Config("portable", Tiling(512, 16, 4, 2), 3),
+        Config("gone", SMALL_TILING, 3),
+        Config("portable", SMALL_TILING, 3),
+    ]
+    entries = [Entry(Shape("bf16", 16, 1, 2, 40), c, time) for time, c in enumerate(configs, 1)]
+    (path := tmp_path / "t.json").write_text(TuningTable(GPU, entries)._text)
+    with pytest.warns(UserWarning, match="skipping 2 of its entries") as caught:
+        table = TuningTable.load(path)
+    assert len(caught) == 1 and table._text == path.read_text()
+    assert choose(work.problem(), table).config == configs[2]
+
+
+def test_a_table_for_another_device():
+    table = TuningTable(Device("Other GPU", "sm_80", 108), [])
+    with pytest.raises(ValueError, match="tuned on Other GPU"):
+        custom_kernel(generate_input(1, 1, 4), table=table)
+
+
+def test_a_table_overrides_its_own_shapes_alone():
+    config = Config("portable", SMALL_TILING, 3)
+    table = TuningTable(GPU, [Entry(Shape("bf16", 16, 1, 2, 40), config, 1.0)])
+    tuned, other = (Workload(Case(2, kv_len, "bf16"), DEVICE) for kv_len in (40, 41))
+    assert choose(tuned.problem(), table).config == config != choose(other.problem(), table).config
+    assert_rows_close(tuned.call(table=table)(), tuned.expected)
+
+
+def test_new_keys_mean_version_2_and_old_entries_keep_to_old_calls():
+    anywhere, paged = Config("portable", SMALL_TILING, 3), Config("portable", SMALL_TILING, 5)
+    shape, a100 = Shape("bf16", 16, 1, 2, 64), Device("sm_80", "sm_80", 108)
+    table = TuningTable(a100, [Entry(shape, anywhere, 1.0)])
+    assert table_to_document(table)["version"] == 1
+
+    def chosen(addressing, width=576):
+        q = torch.zeros(2, 16, width, dtype=torch.bfloat16)
+        return choose(on_target("sm_80", q, example_cache("bf16", width), addressing), table).config
+
+    entries = torch.zeros(2, 64, dtype=torch.int32)
+    pages = BlockTable(entries[:, :1], entries[0, :2])
+    assert chosen(pages) == anywhere
+    assert anywhere not in (chosen(pages, width=512), chosen(TopK(entries)))
+    both = [*table._entries, Entry(shape._replace(addressing="paged"), paged, 2.0)]
+    document = table_to_document(TuningTable(a100, both))
+    table = table_from_document(document)
+    assert document["version"] == 2 and chosen(pages) == paged
+    assert chosen(Contiguous(entries[0, :3])) == anywhere
