@@ -9,7 +9,7 @@ import torch
 from ..core.scalars import whole_number
 from ..formats.catalog import Cache, cache_parts
 from ..kernels.common.split_kv import MOST_Q_BLOCKS
-from ..kernels.interface import Config
+from ..kernels.interface import Config, Kernel
 from ..problem.addressing import Addressing
 from ..problem.describe import Problem, describe_call
 from ..runtime.dispatch import choose
@@ -37,8 +37,9 @@ def _problems_like(
         yield dataclasses.replace(example, shape=shape, total_q=shape.batch * shape.q_len)
 
 
-def _binaries_like(example: Problem, max_q_len: int, table: TuningTable | None) -> dict[Any, None]:
-    binaries: dict[Any, None] = {}
+def _choices_like(
+    example: Problem, max_q_len: int, table: TuningTable | None
+) -> Iterator[tuple[Problem, Kernel, Config]]:
     for problem in _problems_like(example, max_q_len, table):
         contenders = {
             tiling.block_m: (kernel, Config(kernel.name, tiling))
@@ -47,7 +48,13 @@ def _binaries_like(example: Problem, max_q_len: int, table: TuningTable | None) 
             for tiling in kernel.contenders(problem)
         }
         for kernel, config in choose(problem, table), *contenders.values():
-            binaries |= dict.fromkeys(kernel.prepare(problem, config).binaries)
+            yield problem, kernel, config
+
+
+def _binaries_like(example: Problem, max_q_len: int, table: TuningTable | None) -> dict[Any, None]:
+    binaries: dict[Any, None] = {}
+    for problem, kernel, config in _choices_like(example, max_q_len, table):
+        binaries |= dict.fromkeys(kernel.prepare(problem, config).binaries)
     return binaries
 
 
@@ -60,7 +67,7 @@ def warmup(
     tokens: Keys | None = None,
     slots: torch.Tensor | None = None,
     **keywords: Any,
-) -> None:
+) -> tuple[str, ...]:
     """Compile, in parallel, every kernel that calls like this example can need. Nothing is run.
 
     Later calls may differ in batch, in lengths, in query tokens up to `max_q_len` for a sequence,
@@ -71,6 +78,10 @@ def warmup(
         q, cache, addressing, keywords: as for `decode`. Their values are not read.
         max_q_len: the most query tokens that a sequence will bring.
         tokens, slots: as for `write_cache`, to compile that too.
+
+    Returns:
+        The sorted names of the decode kernels that such calls can run, such as
+        `("hopper", "hopper-wide")`. They are for logs: a later release may have others.
     """
     if (max_q_len := whole_number("max_q_len", max_q_len)) < 1:
         raise ValueError(f"max_q_len must be at least 1, not {max_q_len}")
@@ -93,3 +104,4 @@ def warmup(
 
         with torch.cuda.device(operands.q.get_device()):
             compile_together(binaries)
+    return tuple(sorted({kernel.name for _, kernel, _ in _choices_like(example, max_q_len, table)}))
