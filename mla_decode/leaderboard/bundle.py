@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..kernels.interface import Kernel
 from ..runtime.registry import KERNELS
@@ -10,10 +9,9 @@ from ..runtime.table_file import is_offered
 from ..runtime.tuning import Entry, Tuning
 from .linker import link
 from .task import TASK_FORMATS
+from .upload import check_upload
 
 _PACKAGE = Path(__file__).parents[1]
-_MOST_BYTES = 100_000
-_BANNED_WORD = "stream"
 _HEADER = '''\
 #!POPCORN leaderboard amd-mixed-mla
 #!POPCORN gpu MI355X
@@ -25,38 +23,6 @@ _BUNDLED_KERNELS = "aiter", "gfx950", "portable", "torch"
 _UNUSED_METHODS = (
     "candidates", "contenders", "launch_on", "is_exact", "__getnewargs__", "token_bytes",
 )  # fmt: skip
-
-# What holds for every call of the task: the values of expressions, as the modules write them.
-_NONE = (
-    "S.extra", "S.shard", "at.extra", "problem.extra", "variant.extra", "variant.shard",
-    "options.extra_kind", "options.shard", "problem.options.max_sms", "results.lse", "results.sink",
-    "queries.rope", "queries.scale", "metas.sink", "metas.q_scale", "metas.q_rope", "metas.out",
-    "operands.out", "operands.sink", "operands.q_rope", "operands.q_scale", "lse",
-)  # fmt: skip
-_FALSE = (
-    "check_indices", "options.with_lse", "variant.with_lse", "variant.batch_invariant", "alone",
-    "problem.variant.batch_invariant", "CONTINUES", "paged", "rope is not None",
-    "batch.qo_indptr is None", "qo_indptr is None", "place == 'row'", "place == 'page'",
-    "self.scale_place == 'page'", "C.scale_encoding == 'fp32'", "C.scale_encoding == 'e4m3'",
-    "S.kv.latent.width < S.value_width", "F.latent.width < S.value_width",
-    "columns.shape[1] != COUNT", "S.bf16_partials", "source.scales is None",
-    "WAIT is not None", "self.ptx_passes",
-)  # fmt: skip
-_TRUE = "S.split", "spec.split", "S.causal", "C.scale_encoding == 'e8m0'", "F.rope is not None"
-_ADDRESSING = "S.addressing", "addressing", "options.addressing", "self._addressing"
-# On every GPU, the file's portable kernel takes the form that suits AMD's.
-_AMD_FORM = {
-    "arch.startswith('gfx')": True, "divides_columns(S)": False, "_is_nvidia(S.arch)": False,
-    "_WITH_EVERY_FORM": False, "variant.device.capability": 0, "token_axis(S)": 0, "PLANES": 1,
-    "len(planes)": 1, "count_planes(C, S) > 1": False,
-}  # fmt: skip
-_FACTS: dict[str, Any] = {
-    **dict.fromkeys(_NONE),
-    **dict.fromkeys(_FALSE, False),
-    **dict.fromkeys(_TRUE, True),
-    **dict.fromkeys(_ADDRESSING, "contiguous"),
-    **_AMD_FORM,
-}
 
 
 def _reachable_entries(table: Tuning, formats: Sequence[str], backend: str | None) -> list[Entry]:
@@ -151,19 +117,7 @@ def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> 
         _PACKAGE / "runtime" / "registry.py": _registry_source(kernels),
         catalog: catalog.read_text(encoding="utf-8").replace(", *PACKED_FORMATS)", ")"),
     }
-    facts = _FACTS | {"table is not None": table is not None}
-    if backend != "aiter-dynamic":
-        facts |= {"DYNAMIC": False, "dynamic": False}
-    tilings = [entry.config.tiling for entry in table._entries] if table else []
-    if all(tiling is None or tiling.arithmetic == "exact" for tiling in tilings):
-        facts |= {"S.arithmetic": "exact", "arithmetic": "exact"}
     unused = _UNUSED_METHODS + ("takes",) * (table is None)
-    text = _HEADER + link(root, "custom_kernel", sources, facts, unused)
-    if _BANNED_WORD in text.lower():
-        raise ValueError(f"the bundle would hold {_BANNED_WORD!r}, which the leaderboard rejects")
-    if (size := len(text.encode())) >= _MOST_BYTES:
-        raise ValueError(
-            f"the bundle would have {size} bytes, and must stay under {_MOST_BYTES}: "
-            "fix its --format or --backend, or use a table with fewer shapes"
-        )
+    text = _HEADER + link(root, "custom_kernel", sources, unused)
+    check_upload(text)
     return text

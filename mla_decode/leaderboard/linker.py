@@ -12,9 +12,9 @@ import re
 import symtable
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .pruning import prune_branches, prune_definitions
+from .pruning import prune_definitions
 
 _FOR_LINTERS = re.compile(r"  # (fmt|noqa|type): .*")
 
@@ -84,19 +84,17 @@ def link(
     root: Path,
     name: str,
     sources: Mapping[Path, str],
-    facts: Mapping[str, Any],
     unused_methods: Collection[str],
 ) -> str:
     """The definition of `name` in the module `root`, after all that it needs.
 
-    `sources` take the place of files. `unused_methods` are left out, as are branches that `facts`
-    rule out. Indentation becomes tabs, which saves a tenth of the bytes.
+    `sources` take the place of files. `unused_methods` are left out.
     """
 
     @functools.cache
     def module_at(path: Path) -> _Module:
         source = sources.get(path) or path.read_text(encoding="utf-8")
-        return _Module(path, prune_definitions(prune_branches(source, facts), unused_methods))
+        return _Module(path, prune_definitions(source, unused_methods))
 
     kept: dict[Path, set[str]] = collections.defaultdict(set)
     imports: dict[str | None, set[str]] = collections.defaultdict(set)
@@ -138,6 +136,4 @@ def link(
             after_block = definition.is_block
     if undefined := _undefined_names(text):
         raise ValueError(f"cannot bundle: nothing defines {sorted(undefined)}")
-    return (
-        re.sub(r"^(?:    )+", lambda indent: "\t" * (len(indent[0]) // 4), text, flags=re.M) + "\n"
-    )
+    return text + "\n"
