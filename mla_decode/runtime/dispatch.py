@@ -1,11 +1,11 @@
 """Choosing a call's kernel, and running it. The choice is cached by the tensors' metadata."""
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 
+from ..kernels.fallback import Missing, warn_of_fallback
 from ..kernels.interface import Config, Kernel, Launch
 from ..problem.call import Factors, Operands, Options, Result
 from ..problem.describe import Problem, describe, fingerprint
@@ -22,6 +22,22 @@ class Choice(NamedTuple):
 
 def choose(problem: Problem, table: Tuning | None) -> Choice:
     """The table's best entry that suits the call, or else the first kernel that accepts it."""
+    refusals: dict[str, str] = {}
+    choice = _first_choice(problem, table, refusals)
+    backend, last = problem.options.backend, next(reversed(refusals), None)
+    if choice is None:
+        raise ValueError(f"backend {backend!r} cannot run this call: {last and refusals[last]}")
+    for name, cause in refusals.items():
+        # PyTorch is so slow that a fall to it deserves a warning whatever the cause.
+        if isinstance(cause, Missing) or (choice.kernel.name == "torch" and name == last):
+            warn_of_fallback(cause, name, choice.kernel.name)
+    return choice
+
+
+def _first_choice(
+    problem: Problem, table: Tuning | None, refusals: dict[str, str]
+) -> Choice | None:
+    """Adds to `refusals` each kernel that it passes over, with the cause."""
     backend = problem.options.backend
     kernels = KERNELS if backend is None else [k for k in KERNELS if backend in k.backends]
     if not kernels:
@@ -29,22 +45,17 @@ def choose(problem: Problem, table: Tuning | None) -> Choice:
     if table is not None:
         for config in tuned_configs(table, problem):
             for kernel in kernels:
-                if kernel.name == config.kernel and kernel.takes(problem, config):
-                    return Choice(kernel, config)
-    refusal = None
+                if kernel.name == config.kernel:
+                    if kernel.takes(problem, config):
+                        return Choice(kernel, config)
+                    if isinstance(cause := kernel.refusal(problem), Missing):
+                        refusals[kernel.name] = cause
     for kernel in kernels:
         if (backend or kernel.is_default(problem)) and kernel.suits(problem):
             if (cause := kernel.refusal(problem)) is None:
-                if refusal and not backend and kernel.name == "torch":
-                    _warn_once(f"mla_decode runs this call in PyTorch, which is slow: {refusal}")
                 return Choice(kernel, kernel.default_config(problem))
-            refusal = cause
-    raise ValueError(f"backend {backend!r} cannot run this call: {refusal}")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+            refusals[kernel.name] = cause
+    return None
 
 
 class _AttendToNothing:

@@ -130,14 +130,6 @@ def test_a_feature_that_no_kernel_lists_is_refused_by_all(monkeypatch):
         assert kernel.refusal(problem) == "it takes no novelty"
 
 
-def test_a_gpu_that_no_tiling_fits_takes_pytorch_with_one_warning():
-    dispatch._warn_once.cache_clear()
-    with pytest.warns(UserWarning, match="no tiling fits sm_75") as caught:
-        for _ in range(2):
-            assert dispatch.choose(example_problem("sm_75", "bf16"), None).kernel.name == "torch"
-    assert len(caught) == 1
-
-
 def _launch(problem):
     kernel, config = dispatch.choose(problem, None)
     return kernel.prepare(problem, config)

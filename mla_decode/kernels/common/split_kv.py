@@ -1,15 +1,17 @@
 """The host's side of a split-KV kernel: its tilings, and how many partitions to make."""
 
 import functools
-import importlib.util
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from ...problem.describe import Problem, Variant
+from ..fallback import Missing
 from ..interface import Config, Kernel, Tiling
 
 MOST_Q_BLOCKS = 8
+OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)  # of those that CI tests
 
 # What the shared code does by itself, so that every kernel built on it can accept them.
 SHARED_FEATURES = frozenset({
@@ -19,9 +21,27 @@ SHARED_FEATURES = frozenset({
 
 
 @functools.cache
+def installed_triton_refusal() -> Missing | None:
+    """Refuses a Triton below the tested range, and warns of one above it."""
+    tested = "mla_decode is tested on Triton {}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
+    try:
+        from triton import __version__  # its distribution's name varies, so we ask the module
+    except ImportError as error:
+        return Missing(f"Triton does not import ({error}), and {tested}")
+    release = tuple(int(part) for part in __version__.split(".")[:2])
+    if release < OLDEST_TRITON:
+        return Missing(f"Triton {__version__} is too old, as {tested}")
+    if release > NEWEST_TRITON:
+        advice = "`mla-decode bench` checks its results"
+        warnings.warn(f"{tested}, and this is {__version__}: {advice}.", stacklevel=2)
+    return None
+
+
+@functools.cache
 def triton_refusal(device: torch.device, is_gpu: bool) -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
+    """Why a Triton kernel cannot run on this device, if it cannot."""
+    if refusal := installed_triton_refusal():
+        return refusal
     from ..triton_compat import INTERPRETED
 
     return None if is_gpu or INTERPRETED else f"it needs tensors on a GPU, not on {device}"
@@ -72,9 +92,13 @@ class SplitKvKernel(Kernel):
     def variant_refusal(self, variant: Variant) -> str | None:
         return (
             self.missing_feature(variant)
-            or triton_refusal(variant.torch_device, variant.device.is_gpu)
             or (None if self.usable_tilings(variant) else f"no tiling fits {variant.device.arch}")
+            or self.compiler_refusal(variant)
         )
+
+    def compiler_refusal(self, variant: Variant) -> str | None:
+        """Asked last, so that users hear of a `Missing` compiler only where it costs them."""
+        return triton_refusal(variant.torch_device, variant.device.is_gpu)
 
     def takes(self, problem: Problem, config: Config) -> bool:
         return super().takes(problem, config) and config.tiling in self.usable_tilings(
