@@ -60,14 +60,26 @@ def as_accumulators(ring: Ring) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def _pin(values: gl.tensor) -> gl.tensor:
+    """No instruction, but the compiler must have `values` by here, and cannot use them before."""
+    return gl.inline_asm_elementwise("", "=v,0", [values], values.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _slots_for(place: gl.shared_memory_descriptor, slots: gl.tensor) -> gl.tensor:
+    """The (waves, tokens) slots, in the lanes that load each token's 16-byte runs to `place`."""
+    run: gl.constexpr = 128 // place.dtype.primitive_bitwidth
+    return _pin(spread(slots, gl.SliceLayout(2, row_major(1, run, place.shape[2] // run))))
+
+
+@gluon.jit
 def _request_section(
     place: gl.shared_memory_descriptor, source: Source, slots: gl.tensor, zeros: gl.tensor,
     C: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """With no mask: that could branch around a load which `wait_group` then counts on."""
     run: gl.constexpr = 128 // place.dtype.primitive_bitwidth
-    LAYOUT: gl.constexpr = row_major(1, run, place.shape[2] // run)
-    slots = spread(slots, gl.SliceLayout(2, LAYOUT))
+    LAYOUT: gl.constexpr = slots.type.layout.parent
     columns = column_range(place.shape[2], LAYOUT)
     rows = code_pointers(source.data, slots.reshape(S.block_n), S.kv, C, place.dtype)
     zeros = zeros.to(gl.pointer_type(place.dtype), bitcast=True) + columns % run
@@ -79,7 +91,15 @@ def _request_section(
 @gluon.jit
 def request_tile(
     ring: Ring, stage: gl.tensor, source: Source, slots: gl.tensor, S: gl.constexpr
-) -> None:
-    _request_section(ring.latent.index(stage), source, slots, ring.zeros, S.kv.latent, S)
-    _request_section(ring.rope.index(stage), source, slots, ring.zeros, S.kv.rope, S)
+) -> gl.tensor:
+    """Starts to load the tile of these slots, and returns them for any later use.
+
+    No `spread` may be under way while a load is issued. Triton 3.7's LLVM takes the load for one
+    more request to LDS, and so waits too little for the spread (llvm-project issue 179305).
+    """
+    latent, rope = ring.latent.index(stage), ring.rope.index(stage)
+    latent_slots, rope_slots = _slots_for(latent, slots), _slots_for(rope, slots)
+    _request_section(latent, source, latent_slots, ring.zeros, S.kv.latent, S)
+    _request_section(rope, source, rope_slots, ring.zeros, S.kv.rope, S)
     async_copy.commit_group()
+    return _pin(slots)

@@ -71,7 +71,7 @@ def open_window(ring: Ring, source: Source, span: Span, S: gl.constexpr) -> Wind
     third = load_entries(source, span, positions + 2 * S.block_n, S)
     slots = _slots_at(source, span, first, positions, S)
     next_slots = _slots_at(source, span, second, positions + S.block_n, S)
-    request_tile(ring, 0, source, slots, S)
+    slots = request_tile(ring, 0, source, slots, S)
     return Window(positions, slots, _load_tile_scales(source, slots, S), next_slots, third)
 
 
