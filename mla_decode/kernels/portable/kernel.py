@@ -135,7 +135,13 @@ def _attend_span(
         if F.rope is not None:
             rope = load_section(source, slots, present, F, F.rope, S)
             scores = _add_scores(scores, q_rope, rope, F.rope, S)
-        scores = _add_scores(scores, q_latent, latent, F.latent, S) * scale
+        if S.arithmetic == "native-fp8":
+            # The two sections take different matrix instructions, which LLVM puts too close if
+            # they share an accumulator. Triton would fold a plain sum back into one accumulator.
+            latent_scores = _add_scores(_zeros(S.block_n, S), q_latent, latent, F.latent, S)
+            scores = scores * scale + latent_scores * scale
+        else:
+            scores = _add_scores(scores, q_latent, latent, F.latent, S) * scale
         scores = hide_unseen(scores, split, positions, present, tl.arange(0, S.block_m), TOKENS, S)
         weights, rescale, row_max, sums = softmax_step(scores, row_max, sums, TOKENS)
         weights = (weights * P_SCALE).to(operand_type(F.latent, S.arithmetic))
