@@ -56,6 +56,13 @@ def test_portable_tilings(emulated, kv_format, tiling, addressing):
     assert [launch.name for launch in run.gpu.launches] == ["portable_kernel", "combine_kernel"]
 
 
+def test_q_blocks_that_are_numbered_by_die_are_combined(emulated):
+    case = make_case([200, 70], "bf16", "paged", q_lens=1, heads=24)
+    run = emulated("portable", sms=10)
+    run.force(partitions=5)
+    assert_exact(run(case, max_sms=10), case)
+
+
 def _chosen(rows, count, slots):
     return ints(torch.randint(-8, slots, (rows, count), generator=torch.Generator().manual_seed(0)))
 

@@ -52,7 +52,8 @@ def test_ragged_lengths_beside_nan(emulated, kv_format, addressing):
 @each_format
 def test_causal_rows_in_several_blocks_with_ordinary_loads(emulated, kv_format):
     case = make_case([260, 2, 130], kv_format, "paged", q_lens=[3, 4, 1], heads=12, page_size=7)
-    run = emulated("gfx950")
+    run = emulated("gfx950", sms=15)
+    run.force(partitions=5)  # 15 programs, so that numbering them by die is no identity
     assert_exact(run(case), case)
     assert not re.search(r"load_lds.* nt\b", run.gpu.launches[0].listing)
 

@@ -18,6 +18,7 @@ from .arguments import Batch, Source
 
 # Sums of steps saturate here, far beyond any real batch, so wild lengths cannot overflow them.
 _MOST_STEPS = tl.constexpr(2**30 - 1)
+_DIES = tl.constexpr(8)  # of an MI300X or MI355X. Each has an L2 of its own.
 
 
 class Place(NamedTuple):
@@ -83,9 +84,18 @@ class SplitGroup(NamedTuple):
 
 @triton.jit
 def find_place(q_blocks: tl.tensor, S: tl.constexpr) -> Place:
+    """The Q blocks of a partition read the same tokens, so they should have the same L2.
+
+    gfx942 and gfx950 run program i on die i mod 8, so there the programs are counted die by die.
+    If the partitions are no multiple of 8, up to seven of them lie across the end of a die.
+    """
     program, programs = tl.program_id(0), tl.num_programs(0)
     if not S.many_q_blocks:
         q_blocks = program * 0 + 1
+    elif S.arch == "gfx942" or S.arch == "gfx950":
+        die = program % _DIES
+        on_earlier_dies = die * (programs // _DIES) + tl.minimum(die, programs % _DIES)
+        program = on_earlier_dies + program // _DIES
     return Place(program // q_blocks, programs // q_blocks, program % q_blocks, q_blocks)
 
 
