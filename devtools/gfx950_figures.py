@@ -1,65 +1,82 @@
 """Prints what the gfx950 kernel's first wave executes on the emulator. Counts, not times."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-import mla_decode
-from devtools.emulator import emulate
+import mla_decode as mla
 from mla_decode.core.device import KNOWN_DEVICES, Device
+from mla_decode.formats.catalog import format_named
 from mla_decode.kernels.gfx950 import Gfx950Kernel
-from tests.support.cases import ADDRESSINGS, TASK_FORMATS, make_case
+
+from .emulator import emulate
+from .listing import Instruction, loads_to_lds
+from .offline import example_cache
 
 DEVICE = Device("gfx950", "gfx950", 4)
+TILES = 6  # in the sequence that is measured
 
 
 class Figures(NamedTuple):
     listing: str
     block_n: int
-    before_loads: list  # the instructions up to the first load from the cache
-    step: list  # one turn of the steady loop, from a load of a tile to that of the next
-    after_loop: list  # from the last matrix instruction on
+    before_loads: list[Instruction]  # up to the first load from the cache
+    step: list[Instruction]  # one turn of the steady loop, from one tile's loads to the next's
+    after_loop: list[Instruction]  # from the last matrix instruction on
 
-    def count(self, name):
-        return int(re.search(rf"\.{name}: +(\d+)", self.listing)[1])
+    def metadata(self, name: str) -> int:
+        return int(re.findall(rf"\.{name}: +(\d+)", self.listing)[0])
 
     @property
-    def per_64_tokens(self):
+    def per_64_tokens(self) -> float:
         return len(self.step) * 64 / self.block_n
 
 
-def is_tile_load(instruction):
-    return instruction.opcode.startswith("global_load_lds") or "lds" in instruction.modifiers
+def block_n_of(kv_format: str) -> int:
+    return Gfx950Kernel().tilings(kv_format, DEVICE)[0].block_n
 
 
-def measure(kv_format, addressing, **layout):
-    """One program takes a sequence of six tiles, with 16 rows, qo_indptr and an LSE."""
-    block_n = Gfx950Kernel().tilings(kv_format, DEVICE)[0].block_n
-    case = make_case([6 * block_n], kv_format, addressing, q_lens=[1], **layout)
-    options = {"backend": "gfx950", "return_lse": True, "max_sms": 1, **case.options}
+def measure(kv_format: str, *arguments: Any, **keywords: Any) -> Figures:
+    """Of a call of `decode` on one sequence of TILES tiles, run by one program, with an LSE."""
     with emulate("gfx950", tracing=True) as gpu:
-        mla_decode.decode(case.q, case.cache, case.addressing, **options)
+        mla.decode(*arguments, **keywords, backend="gfx950", return_lse=True, max_sms=1)
     ((_, listing, trace),) = gpu.launches
-    loads = [at for at, instruction in enumerate(trace) if is_tile_load(instruction)]
+    loads = [at for at, instruction in enumerate(trace) if loads_to_lds(instruction)]
     products = [at for at, instruction in enumerate(trace) if "mfma" in instruction.opcode]
-    starts = loads[:: len(loads) // 7]  # the last step requests a tile of absent tokens
-    step = trace[starts[2] : starts[3]]
-    return Figures(listing, block_n, trace[: loads[0]], step, trace[products[-1] + 1 :])
+    starts = loads[:: len(loads) // (TILES + 1)]  # the last step requests a tile of absent tokens
+    step, after_loop = trace[starts[2] : starts[3]], trace[products[-1] + 1 :]
+    return Figures(listing, block_n_of(kv_format), trace[: loads[0]], step, after_loop)
 
 
-def main():
+def _measure_example(kv_format: str, addressing: str) -> Figures:
+    """With 16 rows and pages of 64 tokens."""
+    length = TILES * block_n_of(kv_format)
+    slots, indptr = torch.arange(length).int(), torch.tensor([0, length]).int()
+    where = {
+        "contiguous": mla.Contiguous(indptr),
+        "indices": mla.TokenIndices(indptr, slots),
+        "paged": mla.BlockTable(slots[None, : length // 64], indptr[1:]),
+        "topk": mla.TopK(slots[None]),
+    }
+    q = torch.zeros(1, 16, format_named(kv_format).key_width, dtype=torch.bfloat16)
+    cache = example_cache(kv_format, pages=length // 64)
+    qo_indptr = None if addressing == "topk" else slots[:2]
+    return measure(kv_format, q, cache, where[addressing], sm_scale=1.0, qo_indptr=qo_indptr)
+
+
+def main() -> None:
     KNOWN_DEVICES[torch.device("cpu")] = DEVICE
     print(f"Triton {triton.__version__}. Instructions of one wave.\n")
     print("| Cache | Addressing | Registers |", end=" ")
     print("Per 64 tokens | Before the first load | After the loop |")
     print("|---" * 6 + "|")
-    for kv_format in TASK_FORMATS:
-        for addressing in ADDRESSINGS:
-            found = measure(kv_format, addressing)
+    for kv_format in "bf16", "fp8", "mxfp4":
+        for addressing in "contiguous", "paged":
+            found = _measure_example(kv_format, addressing)
             counts = found.per_64_tokens, len(found.before_loads), len(found.after_loop)
-            cells = kv_format, addressing, found.count("vgpr_count"), *map(round, counts)
+            cells = kv_format, addressing, found.metadata("vgpr_count"), *map(round, counts)
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

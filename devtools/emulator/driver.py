@@ -11,7 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
+from ..hazards import find_hazards
 from .program import Program
+from .wave import Fault
 from .workgroup import run_grid
 
 _LDS_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024}
@@ -56,9 +58,13 @@ def _pack_arguments(listing, given, grid, threads):
 
 
 class _Launcher:
+    """Made once for each compiled kernel. It refuses one with hazards, which no run would show."""
+
     def __init__(self, source, metadata):
         self.types, self.metadata = list(source.signature.values()), metadata
         self.path = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.amdgcn"))
+        if hazards := find_hazards(_read(self.path), metadata.target.arch):
+            raise Fault("\n".join([f"{self.path} has hazards:", *map(str, hazards)]))
 
     def __call__(self, x, y, z, queue, function, packed, launch, on_entry, on_exit, *values):
         gpu, metadata, grid = driver.active, self.metadata, (x, y, z)

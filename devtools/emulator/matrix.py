@@ -8,8 +8,8 @@ import re
 
 import numpy as np
 
+from ..listing import Unsupported
 from . import floats
-from .listing import Unsupported
 from .operands import registers, vector_source
 
 _OPCODE = re.compile(r"v_mfma_f32_(16|32)x\1x\d+_?(f16|bf16|fp8_fp8|f8f6f4|f32)(_1k)?")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .listing import Unsupported
+from ..listing import Unsupported
 from .wave import EXEC, FIRST_AGPR, M0, VCC, WORD
 
 TYPES = {

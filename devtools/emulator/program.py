@@ -1,7 +1,7 @@
 """A listing, ready to be executed."""
 
+from ..listing import Unsupported, parse_listing
 from . import conversions, lanes, matrix, scalar, transfers, vector
-from .listing import Unsupported, parse_listing
 from .wave import Fault
 
 

@@ -3,7 +3,7 @@
 import operator
 import re
 
-from .listing import Unsupported
+from ..listing import Unsupported
 from .operands import scalar_source, scalar_target, signed
 from .wave import EXEC, VCC, WORD
 

@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 
-from .listing import Unsupported
+from ..listing import Unsupported
 from .operands import registers, scalar_source, signed, vector_source
 from .wave import LANES, M0, POISON
 

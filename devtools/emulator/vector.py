@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 
+from ..listing import Unsupported
 from . import floats
 from .arithmetic import OPERATIONS, Operation
 from .lanes import DPP_MODIFIERS, dpp_source
-from .listing import Unsupported
 from .operands import (
     TYPES,
     constant,

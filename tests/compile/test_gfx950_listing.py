@@ -5,11 +5,15 @@ import re
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
-from devtools.emulator.operands import registers
-from devtools.gfx950_figures import is_tile_load, measure
+from devtools.emulator import Fault
+from devtools.gfx950_figures import TILES, block_n_of, measure
+from devtools.hazards import find_hazards
+from devtools.listing import loads_to_lds
 from mla_decode.kernels.triton_compat import TRITON_VERSION
-from tests.support.cases import ADDRESSINGS, TASK_FORMATS
+from tests.support.cases import ADDRESSINGS, TASK_FORMATS, make_case
 
 pytestmark = pytest.mark.emulated("gfx950")
 
@@ -19,6 +23,11 @@ VARIANTS = [(name, kind, torch.int32) for name in TASK_FORMATS for kind in ADDRE
 VARIANTS.append(("fp8", "indices", torch.int64))
 
 
+def _measure(kv_format, addressing, **layout):
+    case = make_case([TILES * block_n_of(kv_format)], kv_format, addressing, q_lens=[1], **layout)
+    return measure(kv_format, case.q, case.cache, case.addressing, **case.options)
+
+
 def _waits(step):
     """For each load that a wait delivers in the steady state: the matrix instructions since it
     was issued, and the tile loads that the wait leaves in flight."""
@@ -26,7 +35,7 @@ def _waits(step):
     for instruction in step * 3:
         products += "mfma" in instruction.opcode
         if instruction.opcode.startswith(("global_", "buffer_")):
-            requests.append((products, is_tile_load(instruction)))
+            requests.append((products, loads_to_lds(instruction)))
         elif allowed := re.search(r"vmcnt\((\d+)\)", instruction.text):
             delivered = [requests.popleft() for _ in range(len(requests) - int(allowed[1]))]
             for issued, _ in delivered:
@@ -35,11 +44,11 @@ def _waits(step):
 
 @pytest.mark.parametrize(("kv_format", "addressing", "index_dtype"), VARIANTS, ids=str)
 def test_the_steady_loop(kv_format, addressing, index_dtype):
-    found = measure(kv_format, addressing, index_dtype=index_dtype)
+    found = _measure(kv_format, addressing, index_dtype=index_dtype)
     opcodes = [instruction.opcode for instruction in found.step]
     assert found.per_64_tokens <= MOST_PER_64_TOKENS[kv_format]
 
-    loads = [instruction for instruction in found.step if is_tile_load(instruction)]
+    loads = [instruction for instruction in found.step if loads_to_lds(instruction)]
     assert all(load.opcode.endswith("dwordx4") and "nt" in load.modifiers for load in loads)
     assert len(loads) * 16 * 256 == found.block_n * TOKEN_BYTES[kv_format]
 
@@ -49,33 +58,31 @@ def test_the_steady_loop(kv_format, addressing, index_dtype):
         assert min(in_flight) == len(loads), "a whole tile stays requested"
         assert min(since) >= 0.9 * sum("mfma" in name for name in opcodes), "each load has a step"
 
-    assert found.count("vgpr_spill_count") == found.count("private_segment_fixed_size") == 0
+    assert found.metadata("vgpr_spill_count") == found.metadata("private_segment_fixed_size") == 0
     assert not [name for name in opcodes if name.startswith(("ds_write", "v_writelane"))]
     assert len(found.before_loads) <= 950 and len(found.after_loop) <= 800
 
 
-def _named(text):
-    found = registers(text)
-    return set(range(found.first, found.first + found.count)) if found and found.vector else set()
+@pytest.mark.parametrize("whose", ["our assembly's", "the compiler's"])
+def test_the_hazard_check_fails_without_s_nop(whose):
+    """The emulator checks every listing that it runs. Here the check is shown to bite."""
+    listing = _measure("mxfp4", "paged").listing
+    pieces = re.split(r";;#ASM(?:START|END)", listing)  # ours are the odd ones
+    chosen = slice(whose == "our assembly's", None, 2)
+    pieces[chosen] = [re.sub(r"s_nop \d+", "", piece) for piece in pieces[chosen]]
+    assert find_hazards(listing, "gfx950") == []
+    hazards = find_hazards("".join(pieces), "gfx950")
+    assert hazards and all("wait states" in hazard.problem for hazard in hazards)
 
 
-@pytest.mark.parametrize("addressing", ADDRESSINGS)
-def test_the_assembly_keeps_its_distance_from_matrix_instructions(addressing):
-    """The compiler leaves these hazards to whoever writes assembly, and the emulator has none.
+def test_the_emulator_refuses_a_kernel_with_a_hazard_in_its_assembly():
+    @triton.jit
+    def exponentiate(values, CODE: tl.constexpr):
+        at = values + tl.arange(0, 64)
+        tl.store(at, tl.inline_asm_elementwise(CODE, "=v,v", [tl.load(at)], tl.float32, True, 1))
 
-    A matrix instruction of four passes may read a vector result after 2 wait states. Its addend
-    may be overwritten after 3, and its own result after 8.
-    """
-    clock, readable, writable = 0, {}, {}
-    for opcode, operands, _, text in measure("mxfp4", addressing).step * 2:
-        clock += 1 + (int(operands[0]) if opcode == "s_nop" else 0)
-        if opcode == "v_cvt_scalef32_pk_bf16_fp4":
-            (target,) = _named(operands[0])
-            assert clock > writable.get(target, 0), text
-            readable[target] = clock + 2
-        elif "mfma" in opcode:
-            factors = _named(operands[1]) | _named(operands[2])
-            assert all(clock > readable.get(register, 0) for register in factors), text
-            for operand, states in (operands[3], 3), (operands[0], 8):
-                writable |= {n: max(writable.get(n, 0), clock + states) for n in _named(operand)}
-    assert readable and writable
+    code, values = "v_exp_f32 $0, $1\ns_nop 0\nv_add_f32 $0, $0, $0", torch.full((64,), 3.0)
+    exponentiate[(1,)](values, code, num_warps=1)
+    assert (values == 16).all()
+    with pytest.raises(Fault, match="uses a transcendental result after 0 wait states of 1"):
+        exponentiate[(1,)](values, code.replace("s_nop 0", ""), num_warps=1)

@@ -1,7 +1,7 @@
-"""Parses an assembly listing, such as a compiled kernel's `asm["amdgcn"]`."""
+"""Parses an AMD assembly listing, such as a compiled kernel's `asm["amdgcn"]`."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _WORD = re.compile(r"(?:[^\s,(\[]|\(.*?\)|\[.*?\])+")
 _FLAGS = {"offen", "lds", "clamp", "sc0", "sc1", "nt", "row_mirror", "row_half_mirror"}
@@ -14,10 +14,10 @@ class Unsupported(Exception):
 class Instruction(NamedTuple):
     opcode: str  # without the suffix that names its encoding
     operands: list[str]
-    modifiers: dict
+    modifiers: dict[str, Any]
     text: str
 
-    def allow(self, *known):
+    def allow(self, *known: str) -> None:
         if unknown := self.modifiers.keys() - set(known):
             raise Unsupported(f"modifier {', '.join(sorted(unknown))}")
 
@@ -35,15 +35,20 @@ class Listing(NamedTuple):
     arguments: list[Argument]
 
 
-def _modifier_value(text):
+def loads_to_lds(instruction: Instruction) -> bool:
+    return "_load_lds" in instruction.opcode or "lds" in instruction.modifiers
+
+
+def _modifier_value(text: str) -> list[int] | str | int:
     if text[0] == "[":
         return [int(item) for item in text[1:-1].split(",")]
     return text if text[0].isalpha() else int(text, 0)
 
 
-def parse_instruction(text):
+def parse_instruction(text: str) -> Instruction:
     opcode, *words = _WORD.findall(text)
-    operands, modifiers = [], {}
+    operands: list[str] = []
+    modifiers: dict[str, Any] = {}
     for word in words:
         if named := re.fullmatch(r"(\w+):(.*)", word):
             modifiers[named[1]] = _modifier_value(named[2])
@@ -54,9 +59,10 @@ def parse_instruction(text):
     return Instruction(re.sub("_(e32|e64|dpp|sdwa)$", "", opcode), operands, modifiers, text)
 
 
-def parse_listing(text):
+def parse_listing(text: str) -> Listing:
     code, _, metadata = text.partition(".amdgpu_metadata")
-    instructions, labels = [], {}
+    instructions: list[Instruction] = []
+    labels = {}
     for line in code.splitlines():
         line = line.partition(";")[0].strip()
         if line.endswith(":"):
