@@ -5,6 +5,8 @@ With EMULATE=gfx950 or gfx942, the kernels' numerical tests run as that GPU's co
 
 import contextlib
 import os
+import re
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +32,7 @@ from tests.support.cases import DEVICE, GPU  # noqa: E402
 
 _OWN_KERNELS = {"sm_90": ["hopper", "hopper-wide"], "gfx950": ["gfx950"]}
 KERNELS = ["portable", *_OWN_KERNELS.get(EMULATED_ARCH or GPU.arch, [])]
+_CHOOSE = dispatch.choose
 
 
 def _forget_calls():
@@ -70,45 +73,68 @@ def _poisoned_allocations():
         torch.use_deterministic_algorithms(False)
 
 
+# Combinations that a kernel refuses though it lists each of their features. See docs/design.md.
+_DOCUMENTED_REFUSALS = r"fp16 q on a \S+ cache takes two products|takes no extra \S+ cache beside"
+
+
+def _kernel_named(name):
+    return next(kernel for kernel in dispatch.KERNELS if kernel.name == name)
+
+
+def _may_refuse(problem, error):
+    """Not for a version, a missing package or a tiling that does not fit: those are failures."""
+    kernels = [kernel for kernel in dispatch.KERNELS if problem.options.backend in kernel.backends]
+    lacking = kernels and all(kernel.missing_feature(problem.variant) for kernel in kernels)
+    return bool(lacking or re.search(_DOCUMENTED_REFUSALS, str(error)))
+
+
 class Engine:
     """One way to run a case: PyTorch, or one of the kernels."""
 
-    def __init__(self, backend, monkeypatch):
-        self.backend, self._monkeypatch = backend, monkeypatch
-        if backend == "hopper-wide":  # with few rows too, where it is no default
+    def __init__(self, name, monkeypatch):
+        self.name = self.backend = name
+        self._monkeypatch, self._forced = monkeypatch, {}
+        if name == "hopper-wide":
             if TRITON_VERSION not in TRITONS_WITH_PASS:
                 pytest.skip("this Triton does not get the compute-bound kernel")
             self.backend = "hopper"
-            (wide,) = (kernel for kernel in dispatch.KERNELS if kernel.name == backend)
-            self.force(kernel=backend, tiling=lambda call: wide.usable_tilings(call.variant)[-1])
+            self.use_defaults()
+
+    def use_defaults(self):
+        """Undo `force`."""
+        self._forced.clear()
+        _forget_calls()
+        if self.name == "hopper-wide":  # with few rows too, where it is no default
+            wide = _kernel_named(self.name)
+            self.force(kernel=self.name, tiling=lambda call: wide.usable_tilings(call.variant)[-1])
 
     def force(self, **fields):
         """Override fields of the default `Config`, with values or functions of the problem."""
-        choose = dispatch.choose
-
-        def forced(problem, table):
-            _, config = choose(problem, table)
-            config = config._replace(
-                **{
-                    name: field(problem) if callable(field) else field
-                    for name, field in fields.items()
-                }
-            )
-            return next(k for k in dispatch.KERNELS if k.name == config.kernel), config
-
-        self._monkeypatch.setattr(dispatch, "choose", forced)
+        self._forced.update(fields)
+        self._monkeypatch.setattr(dispatch, "choose", self._choose)
         _forget_calls()
 
+    def _choose(self, problem, table):
+        _, config = _CHOOSE(problem, table)
+        for name, field in self._forced.items():
+            config = config._replace(**{name: field(problem) if callable(field) else field})
+        return _kernel_named(config.kernel), config
+
     def __call__(self, case, **options):
-        """A call that a target's own kernel refuses is skipped. test_dispatch.py says which."""
+        """Skips the test if the backend lacks one of the call's features."""
         options = {**case.options, "backend": self.backend, "return_lse": True, **options}
-        try:
-            with _poisoned_allocations():
-                return mla_decode.decode(case.q, case.cache, case.addressing, **options)
-        except ValueError as error:
-            if self.backend not in ("torch", "portable") and "cannot run this call" in str(error):
-                pytest.skip(str(error))
-            raise
+        choose = dispatch.choose
+
+        def choose_or_skip(problem, table):
+            try:
+                return choose(problem, table)
+            except ValueError as error:
+                if self.backend not in ("torch", "portable") and _may_refuse(problem, error):
+                    pytest.skip(str(error))
+                raise
+
+        with _poisoned_allocations(), mock.patch.object(dispatch, "choose", choose_or_skip):
+            return mla_decode.decode(case.q, case.cache, case.addressing, **options)
 
 
 @pytest.fixture(params=["torch", *KERNELS])
@@ -147,10 +173,19 @@ def _runs_on_the_emulator(item):
     return given.get("kernel", given.get("engine")) in KERNELS
 
 
+def pytest_configure(config):
+    line = "also_emulated: a test of every kernel, which `-m emulated` selects too under EMULATE"
+    config.addinivalue_line("markers", line)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     """Each test belongs to the run with EMULATE, to the one without, or to both."""
     if EMULATED_ARCH:
         items[:] = filter(_runs_on_the_emulator, items)
+        for item in items:
+            if item.get_closest_marker("also_emulated"):
+                item.add_marker("emulated")
     else:
         items[:] = [item for item in items if not item.get_closest_marker("emulated")]
 
