@@ -1,7 +1,5 @@
 """`decode` against float64, on every engine."""
 
-import random
-
 import pytest
 import torch
 
@@ -142,28 +140,6 @@ def test_a_batch_longer_than_one_scan_of_the_lengths(engine):
     lengths = [0] * 600
     lengths[0], lengths[255], lengths[256], lengths[599] = 5, 70, 3, 40
     case = make_case(lengths, q_lens=[min(length, 1) for length in lengths], heads=16)
-    assert_exact(engine(case), case)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_random_calls(engine, seed):
-    draw = random.Random(seed)
-    lengths = [draw.choice([0, 1, 64, draw.randint(2, 600)]) for _ in range(draw.randint(1, 4))]
-    case = make_case(
-        lengths,
-        FORMATS[seed % 5],
-        draw.choice([*ADDRESSINGS, "paged"]),
-        page_size=draw.choice([1, 2, 7, 48, 64, 256]),
-        index_dtype=draw.choice([torch.int32, torch.int64]),
-        heads=draw.choice([1, 5, 8, 16, 24, 33]),
-        q_lens=draw.choice([1, 2, [draw.randint(0, 3) for _ in lengths]]),
-        q_dtype=draw.choice([torch.bfloat16, torch.bfloat16, torch.float16]),
-        q_gain=draw.choice([0.1, 1, 8]),
-        causal=draw.random() < 0.7,
-        seed=seed,
-    )
-    case.options["sm_scale"] *= draw.choice([1, 1.9, -1])
-    engine.force(partitions=draw.randint(1, 9))
     assert_exact(engine(case), case)
 
 

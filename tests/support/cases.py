@@ -133,6 +133,21 @@ def assert_rows_close(out, expected, limit=LIMIT):
     assert (errors <= allowed).all(), f"relative error {relative_error(out, expected):.2e} overall"
 
 
+def assert_each_row_close(out, expected):
+    """Each head of each token alone. Its roundings cannot average out, so it has twice the room.
+
+    A sink can push a row below the numbers that its dtype holds.
+    """
+    assert out.shape == expected.shape
+    errors, sizes = (out.double() - expected).norm(dim=2), expected.norm(dim=2)
+    underflow = 2.0**-20 if out.dtype == torch.float16 else 2.0**-80
+    wrong = ~(errors <= 2 * LIMIT * sizes + underflow * (sizes > 0))
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} rows are wrong, the first at (token, head) "
+        f"{wrong.nonzero()[0].tolist()} by a relative error of {(errors / sizes)[wrong][0]:.2e}"
+    )
+
+
 def assert_exact(result, case):
     (out, lse), (expected_out, expected_lse) = result, case.expected()
     assert (out.dtype, lse.dtype) == (case.q.dtype, torch.float32)
@@ -172,13 +187,14 @@ def spread_block_scales(q, sequences):
         sequence *= 2.0 ** powers.repeat_interleave(32, 1)
 
 
-def _scattered(tensor, draw, unit=1, dimensions=None):
+def scattered(tensor, draw, unit=1, dimensions=None):
     """A copy with a random offset and gaps, in multiples of `unit` elements. Gaps hold 0xFF."""
     steps = [0, 0, 16 // tensor.itemsize, 32, unit, 3 * unit, max(8 // tensor.itemsize, unit)]
     strides = list(tensor.stride())
     for axis in reversed(range(tensor.dim() - 1 if dimensions is None else dimensions)):
-        strides[axis] = max(strides[axis + 1] * tensor.shape[axis + 1], 1) + draw.choice(steps)
-    size = (tensor.shape[0] * strides[0] + 32) * tensor.itemsize
+        least = max(strides[axis + 1] * tensor.shape[axis + 1], 1)
+        strides[axis] = -(-least // unit) * unit + draw.choice(steps)
+    size = (tensor.shape[0] * strides[0] + 64) * tensor.itemsize
     memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
     return memory.as_strided(tensor.shape, strides, draw.choice(steps)).copy_(tensor)
 
@@ -196,9 +212,9 @@ def scatter_operands(seed):
     )
     unit = 1 if kv_format in ("bf16", "fp8") else 4
     moves = {
-        "data": lambda data: _scattered(data, draw, unit, 1 if kv_format == "v4" else None),
-        "scales": lambda scales: _scattered(scales, draw),
-        "scale": lambda scale: _scattered(scale, draw),
+        "data": lambda data: scattered(data, draw, unit, 1 if kv_format == "v4" else None),
+        "scales": lambda scales: scattered(scales, draw),
+        "scale": lambda scale: scattered(scale, draw),
     }
     fields = {name: moves[name](value) for name, value in vars(case.cache).items() if name in moves}
     q, out, latent = (
@@ -207,10 +223,10 @@ def scatter_operands(seed):
         format_named(kv_format).sections[0].width,
     )
     if draw.random() < 0.7:  # so that an odd cache also meets a regular q
-        q = _scattered(q, draw)
+        q = scattered(q, draw)
         if draw.random() < 0.5:
-            q = _scattered(q[..., :latent], draw), _scattered(q[..., latent:], draw)
-    options = {"qo_indptr": _scattered(case.options["qo_indptr"], draw)}
-    options["out"] = _scattered(out, draw) if draw.random() < 0.4 else out
-    pages = BlockTable(*(_scattered(tensor, draw) for tensor in vars(case.addressing).values()))
+            q = scattered(q[..., :latent], draw), scattered(q[..., latent:], draw)
+    options = {"qo_indptr": scattered(case.options["qo_indptr"], draw)}
+    options["out"] = scattered(out, draw) if draw.random() < 0.4 else out
+    pages = BlockTable(*(scattered(tensor, draw) for tensor in vars(case.addressing).values()))
     return case, Case(q, dataclasses.replace(case.cache, **fields), pages, case.options | options)
