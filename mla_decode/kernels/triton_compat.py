@@ -1,6 +1,7 @@
 """Every use of Triton beyond its language: compiling ahead, raw launches, and its hooks."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -86,10 +87,11 @@ class Binary:
         return self.kernel.warmup(*self.stand_ins, grid=(1,), **self.options)
 
     def compile(self) -> Any:
+        """In an empty context, where a caller's `AsyncCompileMode` cannot put it off."""
         if self.ptx_passes:
             with _passing_ptx_through(*self.ptx_passes):
-                return self.submit()
-        return self.submit()
+                return contextvars.Context().run(self.submit)
+        return contextvars.Context().run(self.submit)
 
     def launcher(self, grid: tuple[int, int, int]) -> Callable[..., Any]:
         if INTERPRETED:
@@ -145,14 +147,26 @@ def _passing_ptx_through(*passes: Callable[[str], str]) -> Iterator[None]:
             triton.knobs.runtime.add_stages_inspection_hook = previous
 
 
-def compile_together(binaries: Iterable[Binary]) -> None:
-    """Compile on several threads, and load onto the current device."""
-    waiting = [binary for binary in binaries if binary.compiled is None and not INTERPRETED]
+def _compile_on_threads(binaries: list[Binary]) -> list[Any]:
     with contextlib.ExitStack() as stack:
-        if passes := {run: None for binary in waiting for run in binary.ptx_passes}:
+        if passes := {run: None for binary in binaries for run in binary.ptx_passes}:
             stack.enter_context(_passing_ptx_through(*passes))
         stack.enter_context(triton.AsyncCompileMode(stack.enter_context(ThreadPoolExecutor())))
-        futures = [binary.submit() for binary in waiting]
-    for binary, future in zip(waiting, futures, strict=True):
-        binary.compiled = future.result() if hasattr(future, "result") else future
+        futures = [binary.submit() for binary in binaries]
+    return [future.result() if hasattr(future, "result") else future for future in futures]
+
+
+def compile_together(binaries: Iterable[Binary]) -> None:
+    """Compile on several threads, and load onto the current device. It may be tried again."""
+    waiting = [binary for binary in binaries if binary.compiled is None and not INTERPRETED]
+    try:
+        # AsyncCompileMode is a context variable. It cannot nest, and before Triton 3.9 it stays on
+        # after a failure. So it gets a context of its own.
+        compiled = contextvars.Context().run(_compile_on_threads, waiting)
+    except BaseException:
+        for binary in waiting:  # Triton 3.7 and 3.8 would keep the failure in the kernel's place
+            binary.kernel.device_caches.clear()
+        raise
+    for binary, kernel in zip(waiting, compiled, strict=True):
+        binary.compiled = kernel
         binary.launcher((1, 1, 1))
