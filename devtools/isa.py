@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", choices=SMS, default="gfx950")
     parser.add_argument("--format", nargs="+", default=["bf16", "fp8", "mxfp4"])
-    parser.add_argument("--kernel", help="default: all")
+    parser.add_argument("--kernel", choices=sorted({k.name for k in KERNELS}), help="default: all")
     parser.add_argument(
         "--addressing", choices=["contiguous", "indices", "paged", "topk"], default="contiguous"
     )

@@ -1,8 +1,6 @@
 """`mla-decode bench`: check each shape, then time it beside a pure read of its bytes."""
 
-import json
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,12 +66,9 @@ def _print_table(rows: list[dict[str, Any]], geomean: dict[str, float], on_gpu: 
 
 
 def bench(
-    cases: list[Case],
-    device: torch.device,
-    backend: str | None,
-    table: TuningTable | None,
-    json_path: Path | None,
-) -> int:
+    cases: list[Case], device: torch.device, backend: str | None, table: TuningTable | None
+) -> dict[str, Any]:
+    """Prints the results, and returns them as `--json` saves them."""
     rows = []
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] batch {case.batch}, length {case.kv_len}")
@@ -86,8 +81,5 @@ def bench(
     call = f"{case.kv_format}, {case.addressing}, {case.heads} heads, query length {case.q_len}"
     print(f"{name}, torch {torch.__version__}: {call}")
     _print_table(rows, geomean, device.type == "cuda")
-    if json_path is not None:
-        settings = {key: value for key, value in case._asdict().items() if key not in rows[0]}
-        saved = {"device": name, **settings, "shapes": rows, "geomean": geomean}
-        json_path.write_text(json.dumps(saved, indent=1))
-    return 0 if all(row["correct"] for row in rows) else 1
+    settings = {key: value for key, value in case._asdict().items() if key not in rows[0]}
+    return {"device": name, **settings, "shapes": rows, "geomean": geomean}

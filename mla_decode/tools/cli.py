@@ -1,146 +1,144 @@
 """Check and time MLA decode, tune it for this GPU, or bundle it for the leaderboard."""
 
 import argparse
-import os
-import re
+import contextlib
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
+from .. import __version__
 from ..core.device import default_device
-from ..formats.base import GEOMETRIES
-from ..formats.catalog import FORMATS
 from ..leaderboard.bundle import bundle
 from ..leaderboard.task import TASK_FORMATS
 from ..runtime.registry import BACKENDS
 from ..runtime.table_file import TuningTable
 from .bench import bench
-from .models import MODELS, model_fields
+from .case_flags import add_case_flags, add_shape_flag, cases_of
+from .info import info
 from .tune import tune
-from .workload import Case, check_size, default_shapes
+from .validate import suites, validate
+from .values import STDOUT, count, output_path, word, write_output
+from .workload import default_shapes
 
-
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _shape(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d+)\s*[x,]\s*(\d+)(k?)\s*", text.lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not BATCHxLENGTH, such as 4x1024 or 32x8k")
-    return _positive(match[1]), _positive(match[2]) * (1024 if match[3] else 1)
-
-
-def _output_path(text: str) -> Path:
-    """Checked first, so that no long run ends unable to save."""
-    path = Path(text).expanduser()
-    if path.is_dir():
-        raise argparse.ArgumentTypeError(f"{path} is a folder, not a file")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise argparse.ArgumentTypeError(f"{path.parent} is not a folder that can be written to")
-    return path
-
-
-def _add_case_flags(command: argparse.ArgumentParser) -> None:
-    """Each flag that has a `Case` field as its destination overrides the model's value."""
-    add, formats = command.add_argument, list(dict.fromkeys(f.name for f in FORMATS))
-    add(
-        "--shape", type=_shape, nargs="+", action="extend", metavar="BATCHxLENGTH",
-        help="default: the leaderboard's eight",
-    )  # fmt: skip
-    add("--model", type=str.lower, choices=MODELS, help="take the flags below from a model")
-    add("--tp", type=_positive, help="ranks that share the model's heads; default: 1")
-    add("--format", dest="kv_format", type=str.lower, choices=formats, help="default: fp8")
-    add("--heads", type=_positive, help="default: 16")
-    add("--q-len", type=_positive, help="query tokens; default: 1")
-    add("--key-width", type=int, choices=GEOMETRIES, help="default: the format's usual one")
-    add("--addressing", type=str.lower, choices=["contiguous", "indices", "paged", "topk"])
-    add("--page-size", type=_positive, help="for paged and topk; default: 64")
-    add("--table-width", type=_positive, help="pages in a row of the block table")
-    add("--ragged", action="store_true", default=None, help="log-normal lengths about LENGTH")
-    add("--topk", type=_positive, help="tokens that each query token selects; default: 2048")
-    add("--extra-format", type=str.lower, choices=formats, help="of a second cache, under topk")
-    add("--extra-topk", type=_positive, help="default: 512")
-    add("--sink", action="store_true", default=None, help="add an attention sink")
+_Command = Callable[[argparse.Namespace], int]
+_SMALL_SHAPE = 4, 1024
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mla-decode", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    benching = commands.add_parser("bench", help="check, then time, each shape")
-    tuning = commands.add_parser("tune", help="find each shape's fastest settings on this GPU")
-    bundling = commands.add_parser("bundle", help="write the single file for the leaderboard")
-    for command in (benching, tuning):
-        _add_case_flags(command)
-    bundling.add_argument("--format", type=str.lower, choices=TASK_FORMATS, help="default: fp8")
-    for command in (benching, bundling):
-        command.add_argument(
-            "--backend", type=str.lower, choices=BACKENDS, help="default: the best"
-        )
+
+    def add_command(name: str, run: _Command, description: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=description, description=description)
+        command.set_defaults(run=run)
+        return command
+
+    informing = add_command("info", _info, "show the versions, the device and a call's kernel")
+    benching = add_command("bench", _bench, "check, then time, each shape")
+    validating = add_command("validate", _validate, "check and race all kernels, for a report")
+    tuning = add_command("tune", _tune, "find each shape's fastest settings on this GPU")
+    bundling = add_command("bundle", _bundle, "write the single file for the leaderboard")
+
+    for command in (informing, benching, tuning):
+        add_shape_flag(command, "4x1k" if command is informing else "the leaderboard's eight")
+        add_case_flags(command)
+    bundling.add_argument("--format", type=word, choices=TASK_FORMATS, help="default: fp8")
+    for command in (informing, benching, bundling):
+        command.add_argument("--backend", type=word, choices=BACKENDS, help="default: the best")
         command.add_argument("--table", metavar="FILE", help="a table that `tune` wrote")
-    benching.add_argument("--json", type=_output_path, metavar="FILE", help="save the results")
+    benching.add_argument(
+        "--json", type=output_path, metavar="FILE", help="save the results; - prints them"
+    )
+
+    add_shape_flag(validating, "the leaderboard's eight. The first also resizes all other calls")
+    validating.add_argument("--backend", type=word, choices=BACKENDS, help="default: each in turn")
+    validating.add_argument(
+        "--timeout", type=count, default=900, metavar="SECONDS",
+        help="for one kernel on one call, with compiling; default: 900",
+    )  # fmt: skip
+    validating.add_argument(
+        "-o", "--output", type=output_path, default="mla-decode-report.md", metavar="FILE",
+        help="default: mla-decode-report.md; - prints it",
+    )  # fmt: skip
+
     tunable = [backend for backend in BACKENDS if backend not in ("torch", "aiter-dynamic")]
-    tuning.add_argument("--backend", type=str.lower, choices=tunable, help="default: all")
+    tuning.add_argument("--backend", type=word, choices=tunable, help="default: all")
     tuning.add_argument(
-        "--allow", nargs="+", action="extend", default=[], choices=["native-fp8", "hardware-mxfp4"],
+        "--allow", type=word, nargs="+", action="extend", default=[],
+        choices=["native-fp8", "hardware-mxfp4"],
         help="gfx950 only: also try the portable kernel with Q and the weights in fp8, which is "
         "not exact, or with the MXFP4 conversion instruction",
     )  # fmt: skip
     tuning.add_argument(
-        "-o", "--output", type=_output_path, default="tuning.json", metavar="FILE",
+        "-o", "--output", type=output_path, default="tuning.json", metavar="FILE",
         help="the table to write or add to; default: tuning.json",
     )  # fmt: skip
-    bundling.add_argument("-o", "--output", type=_output_path, required=True, metavar="FILE")
+    bundling.add_argument(
+        "-o", "--output", type=output_path, required=True, metavar="FILE", help="- prints it"
+    )
     return parser
 
 
-def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
-    if options.tp is not None and options.model is None:
-        raise ValueError("--tp divides the heads of a --model; without one, give --heads")
-    fields = model_fields(options.model, options.tp or 1) if options.model else {}
-    given = {k: v for k, v in vars(options).items() if k in Case._fields and v is not None}
-    if given.keys() & {"topk", "extra_format", "extra_topk"}:
-        fields["addressing"] = "topk"
-    elif given.keys() & {"page_size", "table_width"}:
-        fields.setdefault("addressing", "paged")
-    cases = [Case(*shape, **fields | given) for shape in options.shape or default_shapes(device)]
-    for case in cases:
-        check_size(case, device)
-    return cases
-
-
-def _load_table(name: str | None, output: Path | None) -> TuningTable | None:
+def _load_table(name: str | None, output: Path | None = None) -> TuningTable | None:
     if name is None:
         return None
-    table = TuningTable.load(name)
-    if output is not None and output.exists() and output.samefile(Path(name).expanduser()):
+    path = Path("/dev/stdin" if name == "-" else name).expanduser()
+    table = TuningTable.load(path)
+    if output is not None and output.is_file() and output.samefile(path):
         raise ValueError(f"{output} is the table, and would be overwritten")
     return table
 
 
-def _run(options: argparse.Namespace) -> int:
-    if options.command != "bundle":
-        cases = _cases(options, device := default_device())
-        if options.command == "tune":
-            return tune(cases, device, options.backend, options.allow, options.output)
-        table = _load_table(options.table, options.json)
-        return bench(cases, device, options.backend, table, options.json)
+def _info(options: argparse.Namespace) -> int:
+    device = default_device()
+    cases = cases_of(options, options.shape or [_SMALL_SHAPE], device)
+    return info(cases, device, options.backend, _load_table(options.table))
+
+
+def _bench(options: argparse.Namespace) -> int:
+    device = default_device()
+    cases = cases_of(options, options.shape or default_shapes(device), device)
+    table = _load_table(options.table, options.json)
+    with contextlib.redirect_stdout(sys.stderr if options.json == STDOUT else sys.stdout):
+        results = bench(cases, device, options.backend, table)
+    if options.json is not None:
+        write_output(options.json, json.dumps(results, indent=1) + "\n")
+    return 0 if all(row["correct"] for row in results["shapes"]) else 1
+
+
+def _validate(options: argparse.Namespace) -> int:
+    device = default_device()
+    cases = suites(options.shape or ([] if device.type == "cuda" else [_SMALL_SHAPE]))
+    return validate(cases, device, options.backend, options.timeout, options.output)
+
+
+def _tune(options: argparse.Namespace) -> int:
+    if options.output == STDOUT:
+        raise ValueError("--output must be a file, as the table is saved again after each shape")
+    device = default_device()
+    cases = cases_of(options, options.shape or default_shapes(device), device)
+    return tune(cases, device, options.backend, options.allow, options.output)
+
+
+def _bundle(options: argparse.Namespace) -> int:
     table = _load_table(options.table, options.output)
-    options.output.write_text(bundle(options.format, options.backend, table), encoding="utf-8")
-    print(f"Wrote {options.output}, {options.output.stat().st_size} bytes.")
-    if table is not None:
-        print(f"Because of its table, it runs only on: {table._device.name}")
+    text = bundle(options.format, options.backend, table)
+    write_output(options.output, text)
+    with contextlib.redirect_stdout(sys.stderr if options.output == STDOUT else sys.stdout):
+        print(f"Wrote {options.output}, {len(text.encode())} bytes.")
+        if table is not None:
+            print(f"Because of its table, it runs only on: {table._device.name}")
     return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return _run(options)
+        return options.run(options)
     except (ValueError, OSError, torch.OutOfMemoryError) as error:
         print(f"mla-decode {options.command}: {error}", file=sys.stderr)
         return 2

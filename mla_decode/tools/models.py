@@ -9,9 +9,9 @@ MODELS: dict[str, dict[str, Any]] = {
     "kimi-k2": {"heads": 64, "addressing": "paged"},
     "deepseek-v3.2": {"heads": 128, "kv_format": "v3.2", **_SPARSE},
     "glm-5": {"heads": 64, "kv_format": "v3.2", **_SPARSE},
-    "glm-5.3-flash": {"heads": 64, "kv_format": "v3.2-no-rope", **_SPARSE},
+    "glm-5.3-flash": {"heads": 64, "kv_format": "v3.2-no-rope", "key_width": 512, **_SPARSE},
     "deepseek-v4-flash": {
-        "heads": 64, "kv_format": "v4", "addressing": "topk", "topk": 128,
+        "heads": 64, "kv_format": "v4", "key_width": 512, "addressing": "topk", "topk": 128,
         "extra_format": "v4", "extra_topk": 512, "sink": True,
     },
 }  # fmt: skip

@@ -14,6 +14,7 @@ from ..runtime.dispatch import Choice, choose
 from ..runtime.registry import KERNELS
 from ..runtime.table_file import TuningTable
 from ..runtime.tuning import Entry, entries_for
+from .info import describe_config
 from .timing import microseconds
 from .workload import SCORE_KINDS, Case, Workload, progress, within_limits
 
@@ -32,12 +33,7 @@ def candidates(problem: Problem, allowed: Collection[str]) -> Iterator[Choice]:
 
 
 def _label(config: Config) -> str:
-    if (tiling := config.tiling) is None:
-        return f"{config.kernel}, {config.partitions} splits"
-    sizes = "{arithmetic}, tile {block_n}, {block_m} rows, {warps} warps, {stages} stages"
-    loads = ", non-temporal" * tiling.non_temporal
-    sizes = sizes.format_map(tiling._asdict())
-    return f"{config.kernel} {sizes}{loads}, {config.partitions} partitions"
+    return f"{config.kernel}, {describe_config(config)}"
 
 
 def _tune_case(
@@ -54,7 +50,11 @@ def _tune_case(
         else problem.shape
     )
     best: dict[str, tuple[Entry, str]] = {}
-    for kernel, config in candidates(problem, allowed):
+    choices = list(candidates(problem, allowed))
+    offered = {config.tiling.arithmetic for _, config in choices if config.tiling is not None}
+    for name in sorted(set(allowed) - offered):
+        progress(f"  Ignoring --allow {name}: no kernel offers it for this GPU, call and backend.")
+    for kernel, config in choices:
         trial = TuningTable(problem.variant.device, [Entry(shape, config, 1.0)])
         errors = {scores: work.error(table=trial) for scores, work in works.items()}
         listed = "errors " + ", ".join(f"{error:.1e} {scores}" for scores, error in errors.items())

@@ -48,6 +48,21 @@ class Case(NamedTuple):
         plain = self.addressing == "contiguous" and not (self.ragged or self.sink)
         return plain and self.kv_format in TASK_FORMATS and self.key_width in (None, 576)
 
+    @property
+    def label(self) -> str:
+        """Such as "4x1024, fp8, 16 heads, contiguous"."""
+        paging = f"{self.addressing}, page size {self.page_size}"
+        addressing = {"paged": paging, "topk": f"top {self.topk}"}.get(self.addressing)
+        parts = [
+            f"{self.batch}x{self.kv_len}{' ragged' * self.ragged}",
+            self.kv_format + (f" of width {self.key_width}" if self.key_width else ""),
+            f"{self.heads} heads" + (f" x {self.q_len} tokens" if self.q_len > 1 else ""),
+            addressing or self.addressing,
+            f"top {self.extra_topk} of {self.extra_format}" if self.extra_format else "",
+            "sink" * self.sink,
+        ]
+        return ", ".join(filter(None, parts))
+
 
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from devtools.offline import example_problem
 from mla_decode import custom_kernel
 from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.kernels.portable import PortableKernel
+from mla_decode.leaderboard.bundle import bundle
 from mla_decode.tools import tune, workload
 from mla_decode.tools.cli import main
 from mla_decode.tools.models import MODELS
@@ -97,6 +98,22 @@ def test_tune_writes_through_a_link(two_candidates, tmp_path):
     assert link.is_symlink() and _workers(target) == {2: 2}
 
 
+def test_tune_names_an_arithmetic_that_it_cannot_try(two_candidates, tmp_path, capsys):
+    assert main([*TUNE, str(tmp_path / "t.json"), "--allow", "Native-FP8"]) == 0
+    assert "Ignoring --allow native-fp8" in capsys.readouterr().err
+
+
+def test_a_dash_is_standard_output(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", "--shape", "1x9", "--json", "-"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["shapes"][0]["correct"] and "geomean" in printed.err
+    assert main(["bundle", "--backend", "torch", "-o", "-"]) == 0
+    assert capsys.readouterr().out == bundle(None, "torch", None)
+    assert main([*TUNE, "-"]) == 2 and "--output must be a file" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_tune_does_not_overwrite_another_file(tmp_path, capsys):
     (path := tmp_path / "notes.json").write_text("{}")
     assert main([*TUNE, str(path)]) == 2
@@ -145,7 +162,11 @@ def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, value):
         ("bench --shape 4", "not BATCHxLENGTH"),
         ("bench --shape 0x8", "above 0"),
         ("bench --json missing/out.json", "not a folder"),
+        ("bench --shape 4x1k,8x1k", "Put spaces between shapes"),
+        ("bench --shape 4x1.3k", "'1.3k' is not a whole number"),
+        ("bench --topk 2,04", "'2,04' is not a whole number"),
         ("bundle -o .", "is a folder"),
+        ("bundle -o new/", "is a folder"),
     ],
 )
 def test_bad_arguments(capsys, arguments, message):
@@ -163,6 +184,8 @@ def test_bad_arguments(capsys, arguments, message):
         ("--format v4 --key-width 576", "no format 'v4' of width 576"),
         ("--table-width 1", "a sequence has 2 pages"),
         ("--format v4 --extra-format v3.2", "no format 'v3.2' of width 512"),
+        ("--extra-format v4 --addressing paged", "--extra-format has a second cache"),
+        ("--model deepseek-v4-flash --addressing paged", "v4-flash has a second cache"),
     ],
 )
 def test_calls_that_cannot_be(capsys, flags, message):
