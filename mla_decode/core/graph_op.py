@@ -16,10 +16,12 @@ if torch.version.cuda and torch.__version__ >= "2.12":
 
 
 def _hide(tensor: torch.Tensor) -> tuple[torch.Tensor, str]:
+    if tensor.requires_grad:  # only then: Inductor must see a view's base, or it copies the pool
+        tensor = tensor.detach()
     for name, dtype in _HIDDEN_DTYPES.items():
         if tensor.dtype == dtype:
-            return tensor.detach().view(torch.uint8), name
-    return tensor.detach(), ""
+            return tensor.view(torch.uint8), name
+    return tensor, ""
 
 
 def _restore(tensor: torch.Tensor, name: str) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Whatever works eagerly works under `torch.compile`, in one graph that serves every size."""
 
+import re
+
 import numpy
 import pytest
 import torch
@@ -80,6 +82,22 @@ def test_a_pool_of_bytes_is_not_copied(viewed):
         for line in code.splitlines()
         if "empty_strided" in line and ("777" in line or "7160832" in line)
     ]
+
+
+def test_a_pool_that_holds_two_caches_is_not_copied():
+    def step(first, second, tokens, slots):
+        mla.write_cache(first, tokens, slots)
+        mla.write_cache(second, 2 * tokens, slots)
+
+    pool = torch.zeros(777, 2, 17 * 576, dtype=torch.uint8, device=DEVICE)
+    caches = [mla.PackedCache(pool[:, at, : 16 * 584].view(777, 16, 584), "v4") for at in (0, 1)]
+    tokens = torch.full((2, 512), 3.0, device=DEVICE)
+    _, (code,) = run_and_get_code(
+        torch.compile(step, fullgraph=True), *caches, tokens, ints([5, 99])
+    )
+    assert [mla.dequantize(cache)[6, 3].unique().item() for cache in caches] == [3, 6]
+    sizes = [re.findall(r"\d+", line) for line in code.splitlines() if "= empty_strided" in line]
+    assert all(int(size) < 777 * 16 and size != "777" for line in sizes for size in line)
 
 
 @pytest.mark.parametrize("kv_format", ["fp8_fnuz", "mxfp4"])
