@@ -17,6 +17,7 @@ from ..runtime.registry import KERNELS
 from ..runtime.table_file import TuningTable
 from ..runtime.tuning import entries_for
 from .decoding import Keys, flatten_call, split_pair
+from .growing import flat_for_writing, on_flat_cache
 from .submit import check_numbers, check_table
 from .writing import check_write, writes_in_triton
 
@@ -90,11 +91,14 @@ def warmup(
     table = check_table(keywords.pop("table", None))
     keywords.pop("check_indices", None)
     operands, options, factors = flatten_call(q, cache, addressing, **{"sm_scale": 1.0, **keywords})
-    example = describe_call(operands, *check_numbers(options, factors))
+    options, factors = check_numbers(options, factors)
+    describe_call(operands, options, factors)  # for its errors
+    example = describe_call(*on_flat_cache(operands, options), factors)
 
     binaries = _binaries_like(example, max_q_len, table)
     if tokens is not None and slots is not None:
-        variant, _ = check_write(cache_parts("cache", cache), *split_pair("tokens", tokens), slots)
+        parts, slots = flat_for_writing(cache_parts("cache", cache), slots)
+        variant, _ = check_write(parts, *split_pair("tokens", tokens), slots)
         if writes_in_triton(variant.device, "torch" if options.backend == "torch" else None):
             from ..kernels.cache_write.kernel import write_binary
 

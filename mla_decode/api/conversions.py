@@ -1,5 +1,7 @@
 """The quantizers, and `dequantize`."""
 
+import math
+import warnings
 from typing import Any
 
 import torch
@@ -33,10 +35,15 @@ def _fill(cache: Cache, rows: torch.Tensor) -> None:
     write_cache(cache, rows, torch.arange(len(rows), device=rows.device), backend="torch")
 
 
-def _find_scale(written: list[torch.Tensor], rows: torch.Tensor, largest_code: float) -> None:
-    largest = rows.new_full((1,), 1e-30, dtype=torch.float32)  # so that zeros divide by something
+def _largest_finite(rows: torch.Tensor) -> torch.Tensor:
+    largest = rows.new_zeros(1, dtype=torch.float32)
     for part in rows.split(_ROWS_AT_ONCE) if len(rows) else ():
         largest = largest.maximum(part.abs().nan_to_num_(0, 0).amax().float())
+    return largest
+
+
+def _find_scale(written: list[torch.Tensor], rows: torch.Tensor, largest_code: float) -> None:
+    largest = _largest_finite(rows).clamp_(min=1e-30)  # so that zeros divide by something
     written[0].copy_(largest / largest_code)
 
 
@@ -88,23 +95,45 @@ def quantize_mxfp4(values: torch.Tensor, *, padded: bool = False) -> Mxfp4Cache:
     return Mxfp4Cache(data, scales)
 
 
+def _warn_beyond_fp4(rows: torch.Tensor) -> None:
+    """The scales of "v4.1-fp4" are e4m3, from 2^-9 to 448, and its codes run from 0.5 to 6."""
+    largest = _largest_finite(rows).item()
+    if largest > 448 * 6 or 0 < largest < 2**-9:
+        warnings.warn(
+            f"the largest of values is {largest:.3g}, but 'v4.1-fp4' saturates at 2688 and turns "
+            "magnitudes up to 2^-11 into zero",
+            stacklevel=2,
+        )
+
+
+def _pack(written: list[torch.Tensor], rows: torch.Tensor, layout: str, *shape: int) -> None:
+    """`written` holds the cache's memory, of which `shape` may leave some as padding."""
+    if layout == "v4.1-fp4":
+        _warn_beyond_fp4(rows)
+    _fill(PackedCache(_without_padding(written[0], shape), layout), rows)
+
+
+def _without_padding(pages: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return pages[:, : math.prod(shape[1:])].view(shape)
+
+
+_pack_op = graph_op("quantize_packed", _pack)
+
+
 def quantize_packed(values: torch.Tensor, layout: str) -> PackedCache:
     """Round values that are shaped like a cache to one of `PackedCache`'s layouts, to nearest even.
 
     A block with NaN or inf becomes NaN. The data is uint8. Pages of "v4" are padded, as the engines
-    pad them, to a multiple of 576 bytes.
+    pad them, to a multiple of 576 bytes. "v4.1-fp4" has a narrow range, and values that miss it
+    bring a warning.
     """
     cache_format = packed_format(layout)
     rows = _rows_of(values, (cache_format.key_width,))
     shape = (*values.shape[:-1], cache_format.data_width)
-    if cache_format.scale_place == "page" and values.dim() > 2:
-        size, row = shape[1] * cache_format.token_bytes, cache_format.row_bytes
-        pages = rows.new_zeros((shape[0], (size + row - 1) // row * row), dtype=torch.uint8)
-        data = pages[:, :size].view(shape)
-    else:
-        data = rows.new_zeros(shape, dtype=torch.uint8)
-    _fill(cache := PackedCache(data, layout), rows)
-    return cache
+    size, row = math.prod(shape[1:]), cache_format.row_bytes
+    pages = rows.new_zeros((shape[0], (size + row - 1) // row * row), dtype=torch.uint8)
+    (_pack_op if torch.compiler.is_compiling() else _pack)([pages], rows, layout, *shape)
+    return PackedCache(_without_padding(pages, shape), layout)
 
 
 def _dequantize(kind: str, data: torch.Tensor, scale: Any, factor: Any) -> torch.Tensor:

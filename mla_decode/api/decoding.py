@@ -44,7 +44,7 @@ def flatten_call(
 ) -> tuple[Operands, Options, Factors]:
     cache_kind, kv, kv_scale, factor = cache_parts("cache", cache)
     kind, extents, indices, equal_length = addressing_parts(addressing)
-    q, q_rope = split_pair("q", q)
+    q, q_rope = (q, None) if type(q) is torch.Tensor else split_pair("q", q)
     extra_kind = extra_factor = dealing = total_lengths = None
     second: tuple[Any, Any, Any, Any] = None, None, None, None
     if extra is not None:
@@ -132,8 +132,8 @@ def decode(  # type: ignore[misc]
         return_lse: also return the (total_q, heads) fp32 natural log of each softmax's
             denominator, less any sink.
         batch_invariant: make a row's bits depend only on its query and the keys that it sees.
-        check_indices: read the index values, waiting for the GPU, and report any out of range.
-            Otherwise extents are clamped, and slots or pages outside the cache are skipped.
+        check_indices: wait for the GPU, and report an index out of range or an fp8 scale that is
+            not finite. Otherwise extents are clamped, and slots outside the cache are skipped.
         backend: "triton" for the device's best kernel, "portable", "hopper", "gfx950" or "torch",
             which are exact; or "aiter" or "aiter-dynamic", which are not.
         table: a `TuningTable` for this device.
@@ -146,9 +146,9 @@ def decode(  # type: ignore[misc]
         The (total_q, heads, value width) output, or `(out, lse)`. A row that sees no key, or
         belongs to no sequence, is 0 with an LSE of -inf.
     """
-    call = flatten_call(
+    operands, options, factors = flatten_call(
         q, cache, addressing, sm_scale, qo_indptr, causal, out, return_lse, batch_invariant,
         backend, sink, extra, shard, max_sms,
     )  # fmt: skip
-    out, lse = submit(*call, table, check_indices)
-    return (out, lse) if return_lse else out
+    result = submit(operands, options, factors, table, check_indices)
+    return result if return_lse else result[0]

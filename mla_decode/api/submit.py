@@ -2,18 +2,20 @@
 
 import functools
 import json
-import math
 from typing import Any
 
 import torch
 
 from ..core.graph_op import graph_op
-from ..core.scalars import finite_number, whole_number
+from ..core.scalars import LARGEST_FACTOR, finite_number, whole_number
 from ..core.tensor_meta import require_tensor
 from ..formats.base import GEOMETRIES
 from ..problem.call import Factors, Operands, Options, Result
+from ..problem.describe import describe_call
+from ..problem.index_check import check_index_values
 from ..runtime.dispatch import run_decode
 from ..runtime.table_file import TuningTable, table_from_document
+from .growing import holds_sequences, on_flat_cache
 
 
 def check_numbers(options: Options, factors: Factors) -> tuple[Options, Factors]:
@@ -28,13 +30,14 @@ def check_numbers(options: Options, factors: Factors) -> tuple[Options, Factors]
         rank, ranks, block = (whole_number("each of shard's counts", n) for n in options.shard)
         options = options._replace(shard=(rank, ranks, block))
     sm_scale, kv, extra = factors
-    if type(sm_scale) is float and kv is extra is None and math.isfinite(sm_scale):
+    if type(sm_scale) is float and kv is extra is None and abs(sm_scale) <= LARGEST_FACTOR:
         return options, factors
-    return options, Factors(
+    checked = (
         finite_number("sm_scale", sm_scale),
         None if kv is None else finite_number("cache scale", kv),
         None if extra is None else finite_number("extra cache scale", extra),
     )
+    return options, tuple.__new__(Factors, checked)
 
 
 def check_table(table: TuningTable | None) -> TuningTable | None:
@@ -55,13 +58,29 @@ def empty_output(q: torch.Tensor, q_rope: torch.Tensor | None, dtype: torch.dtyp
     return q.new_empty((*q.shape[:2], sum(widths)), dtype=dtype)
 
 
+def _run(
+    operands: Operands,
+    options: Options,
+    factors: Factors,
+    table: TuningTable | None,
+    check_indices: bool,
+    lse: torch.Tensor | None = None,
+) -> Result:
+    options, factors = check_numbers(options, factors)
+    if isinstance(operands.kv, torch.Tensor) and holds_sequences(operands.kv):
+        if check_indices:  # before they are translated, so that an error shows the caller's
+            check_index_values(describe_call(operands, options, factors), operands)
+        (operands, options), check_indices = on_flat_cache(operands, options), False
+    return run_decode(operands, options, factors, table, check_indices, lse)
+
+
 def _decode_into(written: list[torch.Tensor], *values: Any) -> None:
     take = iter(values).__next__
     operands = Operands._make([*(take() for _ in Operands._fields[:-1]), written[0]])
     plain, shard = [take() for _ in Options._fields[:-1]], (take(), take(), take())
     options = Options._make([*plain, None if shard[0] is None else shard])
-    options, factors = check_numbers(options, Factors(take(), take(), take()))
-    run_decode(operands, options, factors, table_from_text(take()), take(), *written[1:])
+    factors = Factors(take(), take(), take())
+    _run(operands, options, factors, table_from_text(take()), take(), *written[1:])
 
 
 _decode_op = graph_op("decode", _decode_into)
@@ -74,9 +93,10 @@ def submit(
     table: TuningTable | None = None,
     check_indices: bool = False,
 ) -> Result:
-    table = check_table(table)
+    if table is not None:
+        check_table(table)
     if not torch.compiler.is_compiling():  # eager calls skip torch's dispatcher, to save host time
-        return run_decode(operands, *check_numbers(options, factors), table, check_indices)
+        return _run(operands, options, factors, table, check_indices)
     out, lse = operands.out, None
     if out is None:
         out = empty_output(operands.q, operands.q_rope, operands.q.dtype)

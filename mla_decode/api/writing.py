@@ -1,5 +1,6 @@
 """`write_cache`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from ..core.scalars import finite_number
 from ..core.tensor_meta import meta_of, require_tensor
 from ..formats.base import CacheParts
 from ..formats.catalog import Cache, cache_parts
+from ..formats.layout import byte_views
 from ..kernels.cache_write import WriteVariant, describe_write, write_in_torch
 from ..kernels.common.split_kv import triton_refusal
 from ..problem.index_check import refuse_first
+from ..problem.overlap import apart_from, may_share_memory, share_memory
 from .decoding import Keys, split_pair
+from .growing import flat_for_writing, holds_sequences
 
 
 def check_write(
@@ -39,6 +43,32 @@ def writes_in_triton(device: torch.device, backend: str | None) -> bool:
     return backend == "triton" or (backend is None and is_gpu and not triton_refusal(device, True))
 
 
+def check_slots(slots: torch.Tensor, cache_slots: int) -> None:
+    """It reads them, so it waits for the GPU."""
+    refuse_first("slots", slots, slots >= cache_slots, f"outside the cache's {cache_slots} slots")
+    named, counts = slots[slots >= 0].unique(return_counts=True)
+    if repeated := named[counts > 1].tolist():
+        warnings.warn(
+            f"slots holds {repeated[0]} more than once, so that slot may get a mixture of its "
+            "tokens' bytes. Mark padding with -1",
+            stacklevel=2,
+        )
+
+
+def _check_divisor(scale: Any) -> float:
+    """Tokens are divided by an fp8 cache's scale, in fp32."""
+    if abs(value := finite_number("cache scale", scale)) <= 2.0**-150:
+        raise ValueError(f"cache scale must not be zero in fp32, as {value} is")
+    return value
+
+
+def _check_scales_apart(variant: WriteVariant, data: torch.Tensor, scales: torch.Tensor) -> None:
+    if may_share_memory(data, scales):
+        rows, scale_rows = byte_views(variant.layout, data, scales)
+        if scale_rows is not None and share_memory(rows, scale_rows):
+            raise ValueError("cache scale must not share memory with cache data")
+
+
 def _write(
     cache: CacheParts,
     tokens: torch.Tensor,
@@ -48,13 +78,24 @@ def _write(
     backend: str | None,
 ) -> None:
     variant, cache_slots = check_write(cache, tokens, rope, slots)
-    factor = None if cache.factor is None else finite_number("cache scale", cache.factor)
+    in_triton = writes_in_triton(variant.device, backend)
+    factor = None if cache.factor is None else _check_divisor(cache.factor)
     if check_indices:
-        refuse_first(
-            "slots", slots, slots >= cache_slots, f"outside the cache's {cache_slots} slots"
-        )
-    work = cache.data, cache.scale, factor, [tokens] if rope is None else [tokens, rope], slots
-    if not writes_in_triton(variant.device, backend):
+        check_slots(slots, cache_slots)
+    if in_triton and holds_sequences(cache.data):
+        cache, slots = flat_for_writing(cache, slots)
+        variant, cache_slots = check_write(cache, tokens, rope, slots)
+    written, scale = [cache.data], cache.scale
+    if scale is not None and variant.layout.format.scale_place == "tensor":
+        _check_scales_apart(variant, cache.data, scale)
+        written.append(scale)
+    elif scale is not None:
+        if check_indices or not in_triton:  # either waits for the GPU in any case
+            _check_divisor(scale.item())
+        (scale,) = apart_from(written, [scale])
+    tokens, rope, slots = apart_from(written, [tokens, rope, slots])
+    work = cache.data, scale, factor, [tokens] if rope is None else [tokens, rope], slots
+    if not in_triton:
         write_in_torch(variant.layout, *work)
     elif len(slots) and cache_slots:
         from ..kernels.cache_write.kernel import write_in_triton
@@ -83,12 +124,15 @@ def write_cache(
     """Quantize `tokens` into `cache`, in one launch on a GPU. The bytes equal the quantizers'.
 
     Args:
-        cache: changed in place. An fp8 cache keeps its scale, and values beyond it saturate.
+        cache: changed in place, so its rows must not overlap. An fp8 cache keeps its scale, which
+            must not be zero, and values beyond it saturate.
         tokens: (count, key width) or (count, 1, key width), in bf16, fp16 or fp32; or their latent
-            and RoPE parts, as a pair.
-        slots: (count,) distinct values of `page * page_size + offset`. A negative slot marks
-            padding. It is skipped, as is one beyond the cache.
-        check_indices: read `slots`, waiting for the GPU, and report any beyond the cache.
+            and RoPE parts, as a pair. Tokens that lie in the cache's memory are copied first.
+        slots: (count,) values of `page * page_size + offset`. A negative slot marks padding. It is
+            skipped, as is one beyond the cache. A slot that is given twice may get a mixture of
+            its tokens' bytes, and no other slot is affected.
+        check_indices: wait for the GPU, refuse a slot beyond the cache or a scale tensor that is
+            zero or not finite, and warn of a repeated slot.
         backend: "triton", the default on a GPU, or "torch".
     """
     parts = cache_parts("cache", cache)

@@ -1,9 +1,11 @@
 """Numbers as callers pass them, Python's or NumPy's."""
 
-import math
 import numbers
 import operator
 from typing import Any
+
+# Kernels hold a factor in fp32, and multiply it by log2(e).
+LARGEST_FACTOR = 2.0**127
 
 
 def whole_number(name: str, value: Any) -> int:
@@ -14,8 +16,11 @@ def whole_number(name: str, value: Any) -> int:
 
 
 def finite_number(name: str, value: Any) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, not {value}")
+    """A factor that stays finite in a kernel."""
+    if type(value) is not float and type(value) is not int:
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        value = float(value)
+    if not -LARGEST_FACTOR <= value <= LARGEST_FACTOR:
+        raise ValueError(f"{name} must be finite, and at most 2^127 in magnitude, not {value}")
     return float(value)

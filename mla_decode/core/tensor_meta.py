@@ -43,6 +43,21 @@ def require_meta(meta: TensorMeta, dtypes: tuple[torch.dtype, ...], device: torc
         raise ValueError(f"{name} must have stride 1 in its last dimension, not strides {strides}")
 
 
+def rows_overlap(counts: tuple[int, int], strides: tuple[int, int], width: int) -> bool:
+    """Whether any two in a grid of rows, each `width` long, share memory."""
+    (near, near_count), (far, far_count) = sorted(zip(strides, counts, strict=True))
+    if 0 in counts:
+        return False
+    if (near_count > 1 and near < width) or (far_count > 1 and far < width):
+        return True
+    if 1 in counts:
+        return False
+    # Runs of rows may interleave. Compare the first run with the start of each that it reaches.
+    run = near * (near_count - 1) + width
+    starts = range(far, min(far * far_count, run), far)
+    return any(not width <= start % near <= near - width for start in starts)
+
+
 def require_values(meta: TensorMeta) -> None:
     if meta.device.type == "meta":
         raise ValueError(f"{meta.name} is on the meta device, and so holds no values")

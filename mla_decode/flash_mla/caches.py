@@ -1,5 +1,7 @@
 """Which of our caches a tensor is, by FlashMLA's rules: its dtype, its width and `kv_format`."""
 
+import sys
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -33,6 +35,18 @@ def _is_packed(data: torch.Tensor, hints: Hints) -> bool:
     return data.dtype.itemsize == 1 and data.shape[3] != hints.key_width
 
 
+def _warn_of_older_vllm(name: str) -> None:
+    """Nothing in the tensor tells its V4.1 pages from today's."""
+    release = getattr(sys.modules.get("vllm"), "__version__", "")
+    if release.startswith(("0.31.", "0.32.")):
+        warnings.warn(
+            f"vLLM {release} keeps a V4.1 cache's scales at the end of each page, but {name} is "
+            "read with its scales in each token's row. If it is vLLM's, the result is wrong: "
+            "use vLLM 0.33 or later",
+            stacklevel=2,
+        )
+
+
 def _packed_cache(name: str, data: torch.Tensor, hints: Hints) -> PackedCache:
     fitting = [kv_format for kv_format, width in _WIDTHS.items() if width == data.shape[3]]
     if not fitting:
@@ -58,6 +72,8 @@ def _packed_cache(name: str, data: torch.Tensor, hints: Hints) -> PackedCache:
             "SGLANG_DSV4_KV_LAYOUT to v4 or v41_new. For V3.2 without RoPE pass "
             "kv_format='V32_NO_ROPE'"
         )
+    if kv_format in ("V41", "V41_FP4") and not torch.compiler.is_compiling():
+        _warn_of_older_vllm(name)
     return PackedCache(data, _LAYOUTS[kv_format])
 
 

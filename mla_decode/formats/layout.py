@@ -96,15 +96,30 @@ def describe_cache(
     return CacheLayout(cache_format, *places, aligned, scales_aligned, reach < 2**31), slots
 
 
+def without_pages(layout: CacheLayout) -> CacheLayout:
+    """For calls that name slots. If those are evenly spaced, the page size does not matter.
+
+    So a cache that is one growing page has one layout, and needs one kernel.
+    """
+    (page, token), (scale_page, scale_token) = layout.strides, layout.scale_strides
+    size = layout.page_size
+    if size == 1 or (page, scale_page) != (size * token, size * scale_token):
+        return layout
+    return layout._replace(
+        page_size=1, strides=(token, token), scale_strides=(scale_token, scale_token)
+    )
+
+
 def byte_views(
     layout: CacheLayout, data: torch.Tensor, scales: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Each token's row, and its own scales if it has any, as (pages, page_size, bytes)."""
     cache_format = layout.format
+    pages = math.prod(data.shape[:-1]) // layout.page_size
 
     def view(tensor: torch.Tensor, size: int, strides: tuple[int, int], start: int) -> torch.Tensor:
         tensor = tensor.detach().view(torch.uint8)
-        shape = len(data), layout.page_size, size
+        shape = pages, layout.page_size, size
         return tensor.as_strided(shape, (*strides, 1), tensor.storage_offset() + start)
 
     rows = view(data, cache_format.row_bytes, layout.strides, 0)

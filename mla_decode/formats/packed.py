@@ -13,7 +13,9 @@ class PackedCache:
 
     `data` is uint8, int8 or e4m3fn, and shaped like a `DenseCache`. Its width follows `layout`:
     656 for "v3.2", 528 for "v3.2-no-rope", 584 for "v4", 528 for "v4.1-fp8" and 288 for
-    "v4.1-fp4". A "v4" cache keeps scales at the end of each page, so it must come in its pages.
+    "v4.1-fp4". A "v4" cache keeps scales at the end of each page, so it must come in whole
+    pages. A slice within them, such as `data[:, :32]`, looks like a pool of smaller pages with gaps
+    between them, and is read as one.
     """
 
     data: torch.Tensor

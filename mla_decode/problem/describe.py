@@ -13,10 +13,11 @@ from ..core.tensor_meta import (
     TensorMeta,
     require_meta,
     require_tensor,
+    rows_overlap,
     shape_error,
 )
 from ..formats.base import CacheFormat
-from ..formats.layout import CacheLayout, describe_cache
+from ..formats.layout import CacheLayout, describe_cache, without_pages
 from .call import Factors, Operands, Options, Shape
 
 _Q_DTYPES = torch.bfloat16, torch.float16
@@ -47,7 +48,8 @@ class Variant:
     shard: tuple[int, int, int] | None
 
 
-shared_variant = functools.cache(Variant)  # so that later caches need only its identity
+# Equal variants are one object, so that later caches need only its identity.
+shared_variant = functools.lru_cache(maxsize=1024)(Variant)
 
 
 class SourceSizes(NamedTuple):
@@ -134,11 +136,8 @@ def _check_out(out: TensorMeta, q: TensorMeta, value_width: int) -> None:
     require_meta(out, (q.dtype, torch.float32), q.device)
     if out.shape != (wanted := (*q.shape[:2], value_width)):
         raise shape_error(out, wanted)
-    reach = value_width
-    for stride, size in sorted(zip(out.strides[:2], wanted, strict=False)):
-        if size > 1 and stride < reach and q.shape[0]:
-            raise ValueError(f"out has strides {out.strides}, so its rows overlap")
-        reach += stride * (size - 1)
+    if rows_overlap((wanted[0], wanted[1]), (out.strides[0], out.strides[1]), value_width):
+        raise ValueError(f"out has strides {out.strides}, so its rows overlap")
 
 
 def _check_vector(meta: TensorMeta, dtypes: tuple[Any, ...], size: int, q: TensorMeta) -> None:
@@ -205,7 +204,7 @@ def _describe_extra(
             f"but the first cache holds {first.name} keys in parts of {ours}"
         )
     indices = _present(metas.extra_indices, "extra top-k indices")
-    return layout, _describe_topk(metas.extra_extents, indices, slots, metas.q)
+    return without_pages(layout), _describe_topk(metas.extra_extents, indices, slots, metas.q)
 
 
 def _check_shard(metas: Operands, options: Options, batch: int) -> None:
@@ -228,6 +227,8 @@ def describe(prints: tuple[Any, ...], options: Options, has_factors: tuple[bool,
     require_meta(q, _Q_DTYPES, q.device)
     data = _present(metas.kv, "cache data")
     kv, slots = describe_cache(options.cache_kind, data, metas.kv_scale, has_factors[0], q.device)
+    if options.addressing != "paged":
+        kv = without_pages(kv)
     _check_queries(q, metas.q_rope, kv.format)
     total_q, heads, _ = q.shape
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..core.scalars import finite_number
 from .call import Operands
 from .describe import Problem, SourceSizes
 
@@ -33,7 +34,18 @@ def _check_topk(
     refuse_first(f"{name} indices", indices, wrong, f"outside the cache's {sizes.slots} slots")
 
 
+def _check_scales(problem: Problem, operands: Operands) -> None:
+    scales = {
+        "cache scale": (problem.variant.kv, operands.kv_scale),
+        "extra cache scale": (problem.variant.extra, operands.extra_scale),
+    }
+    for name, (layout, scale) in scales.items():
+        if scale is not None and layout is not None and layout.format.scale_place == "cache":
+            finite_number(name, scale.item())
+
+
 def check_index_values(problem: Problem, operands: Operands) -> None:
+    _check_scales(problem, operands)
     sizes, extents, indices = problem.kv, operands.kv_extents, operands.kv_indices
     addressing, page_size = problem.variant.addressing, problem.variant.kv.page_size
     if operands.qo_indptr is not None:

@@ -1,6 +1,7 @@
-"""The check that `out` shares no memory with an input. Addresses change from call to call."""
+"""Checks that what is written shares no memory with an input. They run on every call."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy
 import torch
@@ -19,6 +20,29 @@ def _stand_in(tensor: torch.Tensor) -> numpy.ndarray:
         "typestr": f"|V{size}",
     }
     return numpy.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Exact, so views that interleave in one pool share none."""
+    return numpy.shares_memory(_stand_in(first), _stand_in(second))
+
+
+def may_share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Quick: whether their storages meet."""
+    ours, theirs = first.untyped_storage(), second.untyped_storage()
+    return -theirs.nbytes() < theirs.data_ptr() - ours.data_ptr() < ours.nbytes()
+
+
+def apart_from(written: list[torch.Tensor], inputs: list[Any]) -> list[Any]:
+    """The inputs, with a copy of each that a write could change before it has been read."""
+    for target in written:
+        inputs = [
+            tensor.detach().clone(memory_format=torch.contiguous_format)
+            if tensor is not None and may_share_memory(target, tensor)
+            else tensor
+            for tensor in inputs
+        ]
+    return inputs
 
 
 def measure_reaches(operands: Operands) -> list[tuple[int, int]]:
@@ -40,5 +64,5 @@ def refuse_overlap(operands: Operands, reaches: list[tuple[int, int]], addressin
     stop = start + reaches[-1][1]
     for at, reach in reaches[:-1]:
         near = start - reach < operands[at].data_ptr() < stop
-        if near and numpy.shares_memory(_stand_in(operands.out), _stand_in(operands[at])):
+        if near and share_memory(operands.out, operands[at]):
             raise ValueError(f"out must not share memory with {operand_names(addressing)[at]}")

@@ -1,5 +1,9 @@
 """The drop-in's conventions, against float64. test_engine_calls.py has the engines' calls."""
 
+import sys
+import types
+import warnings
+
 import numpy
 import pytest
 import torch
@@ -306,3 +310,14 @@ VALID = {
 def test_refusals(valid, changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         flash_mla_with_kvcache(**VALID[valid]()[1] | changes)
+
+
+@pytest.mark.parametrize(("release", "warned"), [("0.31.1", 1), ("0.32.0", 1), ("0.33.0", 0)])
+def test_a_vllm_that_lays_out_v41_otherwise_brings_a_warning(release, warned, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=release))
+    q = normal(1, 1, 2, 512).to(DEVICE).bfloat16()
+    cache = torch.zeros(1, 4, 1, 528, dtype=torch.uint8, device=DEVICE)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        flash_mla_with_kvcache(q, cache, None, None, 512, None, indices=ints([[[0]]]))
+    assert sum("use vLLM 0.33 or later" in str(found.message) for found in caught) == warned

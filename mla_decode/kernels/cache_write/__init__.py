@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.tensor_meta import INDEX_DTYPES, TensorMeta, require_meta, shape_error
+from ...core.tensor_meta import INDEX_DTYPES, TensorMeta, require_meta, rows_overlap, shape_error
 from ...formats.encoding import VALUE_DTYPES, encode_rows
-from ...formats.layout import CacheLayout, byte_views, describe_cache
+from ...formats.layout import CacheLayout, byte_views, describe_cache, without_pages
 
 _TOKENS_PER_PASS = 2**12  # bounds PyTorch's temporaries
 
@@ -30,6 +30,19 @@ def _check_tokens(tokens: TensorMeta, width: int, count: Any, device: torch.devi
         raise shape_error(tokens, f"({count}, {width}) or ({count}, 1, {width})")
 
 
+def _check_rows_apart(
+    layout: CacheLayout, cache_slots: int, data: TensorMeta, scale: TensorMeta | None
+) -> None:
+    """Rows that overlap can be read, but a write to one would change another."""
+    counts, cache_format = (cache_slots // layout.page_size, layout.page_size), layout.format
+    held = [(data, layout.strides, cache_format.row_bytes)]
+    if cache_format.scale_place == "tensor" and scale is not None:
+        held.append((scale, layout.scale_strides, cache_format.scale_bytes))
+    for meta, strides, width in held:
+        if rows_overlap(counts, strides, width):
+            raise ValueError(f"{meta.name} has strides {meta.strides}, so its rows overlap")
+
+
 @functools.lru_cache(maxsize=4096)
 def describe_write(
     kind: str,
@@ -42,6 +55,7 @@ def describe_write(
 ) -> tuple[WriteVariant, int]:
     """The variant, and the cache's number of slots."""
     layout, cache_slots = describe_cache(kind, data, scale, has_factor, data.device)
+    _check_rows_apart(layout, cache_slots, data, scale)
     width = layout.format.key_width if rope is None else layout.format.sections[0].width
     _check_tokens(tokens, width, None, data.device)
     if rope is not None:
@@ -51,7 +65,7 @@ def describe_write(
     if slots.shape != tokens.shape[:1]:
         raise shape_error(slots, f"({tokens.shape[0]},), one for each token")
     dtypes = scale and scale.dtype, tokens.dtype, rope is not None, slots.dtype
-    return WriteVariant(data.device, layout, *dtypes), cache_slots
+    return WriteVariant(data.device, without_pages(layout), *dtypes), cache_slots
 
 
 def write_in_torch(
@@ -64,7 +78,7 @@ def write_in_torch(
 ) -> None:
     """`parts` are the tokens whole, or their latent and RoPE parts."""
     rows, scale_rows = byte_views(layout, data, scale)
-    kept = ((slots >= 0) & (slots < len(data) * layout.page_size)).nonzero()[:, 0]
+    kept = ((slots >= 0) & (slots < len(rows) * layout.page_size)).nonzero()[:, 0]
     for some in kept.split(_TOKENS_PER_PASS):
         keys = torch.cat([part.detach()[some].flatten(1) for part in parts], 1)
         codes, scales = encode_rows(

@@ -102,14 +102,14 @@ def _source(data: Any, scale: Any, factor: Any, slots: Any, cache_slots: int) ->
     return Source(data, scale, factor, None, slots, cache_slots, None, None, None, None)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def write_binary(variant: WriteVariant) -> Binary:
     held = cache_stand_ins(variant.layout, variant.scale_dtype, describe_device(variant.device))
     cache, tokens = (
         _source(*held, Pointer(variant.slot_dtype), ANY_INT32),
         Pointer(variant.token_dtype),
     )
-    spec = Constants(specify_cache(variant.layout, False))
+    spec = Constants(specify_cache(variant.layout))
     stand_ins = cache, tokens, ANY_INT64, tokens if variant.paired else None, ANY_INT64, spec
     return Binary(write_kernel, stand_ins, enable_fp_fusion=False)
 

@@ -16,10 +16,8 @@ from .split_kv import count_q_blocks, usable_sms
 NOTE_FIELDS = 8  # int32 for each program, behind the partials
 
 
-def specify_cache(layout: CacheLayout, paged: bool) -> CacheSpec:
+def specify_cache(layout: CacheLayout) -> CacheSpec:
     page_size, strides = layout.page_size, (*layout.strides, *layout.scale_strides)
-    if not paged and strides[::2] == (page_size * strides[1], page_size * strides[3]):
-        page_size, strides = 1, (strides[1], strides[1], strides[3], strides[3])  # pages are moot
     latent, rope = (*layout.format.sections, None)[:2]
     assert latent is not None
     return CacheSpec(
@@ -29,8 +27,8 @@ def specify_cache(layout: CacheLayout, paged: bool) -> CacheSpec:
 
 def specify(variant: Variant, tiling: Tiling, many_q_blocks: bool) -> Spec:
     return Spec(
-        kv=specify_cache(variant.kv, variant.addressing == "paged"),
-        extra=specify_cache(variant.extra, False) if variant.extra else None,
+        kv=specify_cache(variant.kv),
+        extra=specify_cache(variant.extra) if variant.extra else None,
         value_width=variant.kv.format.value_width,
         addressing=variant.addressing,
         heads=variant.heads,
