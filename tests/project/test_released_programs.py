@@ -8,7 +8,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import mla_decode as mla
 from mla_decode import flash_mla
