@@ -19,7 +19,7 @@ from ..runtime.tuning import entries_for
 from .decoding import Keys, flatten_call, split_pair
 from .growing import flat_for_writing, on_flat_cache
 from .submit import check_numbers, check_table
-from .writing import check_write, writes_in_triton
+from .writing import check_write, runs_in_triton
 
 _MOST_ROWS = 64 * (MOST_Q_BLOCKS + 1)  # more rows than this bring no other kernel
 
@@ -99,7 +99,7 @@ def warmup(
     if tokens is not None and slots is not None:
         parts, slots = flat_for_writing(cache_parts("cache", cache), slots)
         variant, _ = check_write(parts, *split_pair("tokens", tokens), slots)
-        if writes_in_triton(variant.device, "torch" if options.backend == "torch" else None):
+        if runs_in_triton(variant.device, "torch" if options.backend == "torch" else None):
             from ..kernels.cache_write.kernel import write_binary
 
             binaries[write_binary(variant)] = None

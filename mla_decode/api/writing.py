@@ -34,7 +34,7 @@ def check_write(
     )
 
 
-def writes_in_triton(device: torch.device, backend: str | None) -> bool:
+def runs_in_triton(device: torch.device, backend: str | None) -> bool:
     if backend not in (None, "triton", "torch"):
         raise ValueError(f"backend must be 'triton', 'torch' or None, not {backend!r}")
     is_gpu = describe_device(device).is_gpu
@@ -78,7 +78,7 @@ def _write(
     backend: str | None,
 ) -> None:
     variant, cache_slots = check_write(cache, tokens, rope, slots)
-    in_triton = writes_in_triton(variant.device, backend)
+    in_triton = runs_in_triton(variant.device, backend)
     factor = None if cache.factor is None else _check_divisor(cache.factor)
     if check_indices:
         check_slots(slots, cache_slots)
