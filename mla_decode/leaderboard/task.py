@@ -27,6 +27,43 @@ _KINDS = {"fp8": "e4m3", "bf16": "dense", "mxfp4": "mxfp4"}
 TaskInput = tuple[torch.Tensor, Mapping[str, Any], torch.Tensor, torch.Tensor, Mapping[str, Any]]
 
 
+def run_task(
+    data: TaskInput,
+    kv_format: str | None,
+    backend: str | None,
+    table: Tuning | None,
+    check_indices: bool = False,
+) -> torch.Tensor:
+    """Has the dispatcher choose a kernel for `data` and run it, into a new output."""
+    operands, options, factors = flatten_task(data, kv_format, backend, check_indices)
+    return run_decode(operands, options, factors, table, check_indices)[0]
+
+
+def flatten_task(
+    data: TaskInput, kv_format: str | None, backend: str | None, read_lengths: bool = False
+) -> tuple[Operands, Options, Factors]:
+    """The task's `data` as the records of a decode call."""
+    kv_format, kv, scale = pick_cache(data, kv_format)
+    q, _, qo_indptr, kv_indptr, config = data
+    if len(shape := require_tensor("the cache in kv_data", kv).shape) != 3 or shape[1] != 1:
+        raise ValueError(
+            f"kv_data[{kv_format!r}] must have shape (total_kv, 1, width), not {tuple(shape)}"
+        )
+    length = _find_equal_length(data, shape[0])
+    if read_lengths:  # this waits for the GPU, but then nothing needs to be inferred
+        equal = kv_indptr.tolist() == [(length or 0) * b for b in range(len(kv_indptr))]
+        length = length if equal and qo_indptr.diff().unique().numel() == 1 else None
+    operands = Operands(q=q, kv=kv, kv_scale=scale, kv_extents=kv_indptr, qo_indptr=qo_indptr)
+    options = Options(
+        cache_kind=_KINDS[kv_format],
+        addressing="contiguous",
+        equal_length=length,
+        backend=backend,
+        prefer_aiter=True,
+    )
+    return operands, options, Factors(finite_number("sm_scale", config["sm_scale"]))
+
+
 def pick_cache(data: TaskInput, kv_format: str | None) -> tuple[str, Any, Any]:
     """The format that is asked for, or else the best that `data` holds; its cache; its scale."""
     if not isinstance(data, (tuple, list)) or len(data) != 5:
@@ -54,7 +91,7 @@ def pick_cache(data: TaskInput, kv_format: str | None) -> tuple[str, Any, Any]:
 
 
 def _find_equal_length(data: TaskInput, total_kv: int) -> int | None:
-    """Checks the config against the tensors' shapes."""
+    """Checks the config, and gives the length of every sequence if the shapes show it to be one."""
     q, _, qo_indptr, kv_indptr, config = data
     if len(shape := require_tensor("q", q).shape) != 3 or shape[2] != 576:
         raise ValueError(f"q must have shape (total_q, heads, 576), not {tuple(shape)}")
@@ -74,26 +111,3 @@ def _find_equal_length(data: TaskInput, total_kv: int) -> int | None:
     # Both are the longest length, and the task leaves no row of its cache unused. So only equal
     # lengths can make tensors of these sizes.
     return kv_len if (batch * q_len, batch * kv_len) == (shape[0], total_kv) else None
-
-
-def run_task(
-    data: TaskInput,
-    kv_format: str | None,
-    backend: str | None,
-    table: Tuning | None,
-    check_indices: bool = False,
-) -> torch.Tensor:
-    kv_format, kv, scale = pick_cache(data, kv_format)
-    q, _, qo_indptr, kv_indptr, config = data
-    if len(shape := require_tensor("the cache in kv_data", kv).shape) != 3 or shape[1] != 1:
-        raise ValueError(
-            f"kv_data[{kv_format!r}] must have shape (total_kv, 1, width), not {tuple(shape)}"
-        )
-    length = _find_equal_length(data, shape[0])
-    if check_indices:  # with the lengths in hand, nothing needs to be inferred
-        equal = kv_indptr.tolist() == [(length or 0) * b for b in range(len(kv_indptr))]
-        length = length if equal and qo_indptr.diff().unique().numel() == 1 else None
-    options = Options(_KINDS[kv_format], "contiguous", length, True, False, False, backend, True)
-    factors = Factors(finite_number("sm_scale", config["sm_scale"]))
-    operands = Operands(q, kv, scale, kv_indptr, None, qo_indptr)
-    return run_decode(operands, options, factors, table, check_indices)[0]

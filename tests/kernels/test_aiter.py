@@ -2,8 +2,10 @@
 
 import copy
 import json
+import random
 import sys
 import types
+import warnings
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from mla_decode import (
     generate_input,
     quantize_fp8,
 )
+from mla_decode.kernels import fallback
 from mla_decode.kernels.aiter import AiterKernel, launch, library
 from mla_decode.kernels.aiter import plan as aiter_plan
 from mla_decode.kernels.aiter.quantize_q import quantize_q, quantize_q_binary
@@ -46,6 +49,7 @@ CORES = [80, 228, 256, 304]
 @pytest.fixture(autouse=True)
 def _forget_aiter(monkeypatch):
     monkeypatch.setattr(launch, "AITER_PLANS", aiter_plan.PlanStore())
+    monkeypatch.setattr(fallback, "WARNED_CAUSES", set())
     yield
     library.import_aiter.cache_clear()
     library.reducer_keywords.cache_clear()
@@ -109,6 +113,17 @@ def test_plans_cover_every_token_and_reduce_only_splits(install, cores, shape):
     key = aiter_plan.PlanKey(batch, kv_len, splits, model.hardware, DEVICE)
     plan, needs_reducer = aiter_plan.PlanStore().plan_for(model.module, key, torch.ones(1))
     rows = plan.work_info[: plan.work_indptr[cores]]
+    assert [*rows[:, 4].tolist(), batch * kv_len] == [0, *rows[:, 5].tolist()]
+    assert needs_reducer == (len(rows) > batch)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_count_that_a_competitor_types_gives_a_whole_plan(install, seed):
+    model, draw = install(), random.Random(seed)
+    (batch, kv_len), splits = draw.choice(BENCHMARK_SHAPES), round(256 ** draw.random())
+    key = aiter_plan.PlanKey(batch, kv_len, splits, model.hardware, DEVICE)
+    plan, needs_reducer = aiter_plan.PlanStore().plan_for(model.module, key, torch.ones(1))
+    rows = plan.work_info[: plan.work_indptr[-1]]
     assert [*rows[:, 4].tolist(), batch * kv_len] == [0, *rows[:, 5].tolist()]
     assert needs_reducer == (len(rows) > batch)
 
@@ -238,7 +253,8 @@ def test_an_aiter_whose_planner_is_too_old(install):
     torch.ops.aiter.get_mla_metadata_v1 = op
     with pytest.raises(ValueError, match="too old"):
         custom_kernel(task(2, 40), backend="aiter")
-    check(task(2, 40), None, limit=5e-3)
+    with pytest.warns(UserWarning, match="too old"):
+        check(task(2, 40), None, limit=5e-3)
 
 
 @pytest.mark.parametrize(
@@ -277,7 +293,11 @@ def test_an_unusable_aiter(install, monkeypatch, tmp_path, source):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match=r"no ROCm|another project"):
         custom_kernel(task(2, 40), backend="aiter")
-    check(task(2, 40), None, limit=5e-3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for kv_len in 40, 9:
+            check(task(2, kv_len), None, limit=5e-3)
+    assert sum("cannot use its 'aiter' kernel" in str(said.message) for said in caught) == 1
 
 
 @pytest.mark.parametrize("counted", [80, 304])

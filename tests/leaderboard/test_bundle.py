@@ -1,8 +1,8 @@
-"""The leaderboard's single file: its rules, and its numbers."""
+"""The leaderboard's single file in each of its forms: its rules, its text and its numbers."""
 
 import ast
+import functools
 import json
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from mla_decode import TuningTable, generate_input, quantize_fp8
+from mla_decode import TuningTable, generate_input
 from mla_decode.core.device import Device
 from mla_decode.kernels.interface import Config
-from mla_decode.leaderboard.bundle import bundle
+from mla_decode.leaderboard import bundle as bundler
+from mla_decode.leaderboard.bundle import contents
+from mla_decode.leaderboard.bundle.trimming import without_prose
+from mla_decode.leaderboard.bundle.upload import MOST_PACKED_CHARACTERS, packed_size
 from mla_decode.leaderboard.inputs import BENCHMARK_SHAPES
-from mla_decode.leaderboard.linker import link
 from mla_decode.problem.call import Shape
-from mla_decode.runtime.registry import KERNELS
 from mla_decode.runtime.tuning import Entry
 from mla_decode.tools.cli import main
 from tests.support.cases import TASK_FORMATS, assert_rows_close, task_answer
@@ -25,72 +26,103 @@ from tests.support.cases import TASK_FORMATS, assert_rows_close, task_answer
 ROOT = Path(__file__).parents[2]
 
 
-def _full_table(name="AMD Instinct MI355X"):
+def _full_table(device=contents.MI355X):
     """What `tune` can leave for all three formats: an entry for each kernel at each shape."""
-    device, entries = Device(name, "gfx950", 256), []
+    entries = []
     for kv_format in TASK_FORMATS:
-        configs = [Config("aiter", None, 8)] * (kv_format == "fp8")
-        configs += [
-            Config(k.name, t, 256)
-            for k in KERNELS
-            for t in [t for t in k.tilings(kv_format, device) if t.block_m == 16][-1:]
+        configs = [
+            Config(kernel.name, tiling, 256)
+            for kernel in contents.kernels_of_backend("triton")
+            for tiling in kernel.tilings(kv_format, device)[:1]
         ]
-        shapes = [Shape(kv_format, 16, 1, *shape) for shape in BENCHMARK_SHAPES]
-        for shape in shapes:  # the Triton kernels win by turns, behind aiter
-            turn = [0, 1 + shape.batch % 3, 2.5][-len(configs) :]
-            entries += [Entry(shape, c, 123.45 + t) for c, t in zip(configs, turn, strict=True)]
+        for batch, kv_len in BENCHMARK_SHAPES:  # the Triton kernels win by turns, behind aiter
+            shape, times = Shape(kv_format, 16, 1, batch, kv_len), (1 + batch % 3, 2.5)
+            entries += [Entry(shape, *timed) for timed in zip(configs, times, strict=False)]
+            if kv_format == "fp8" and device.arch.startswith("gfx"):
+                entries.append(Entry(shape, Config("aiter", None, 8), 0.5))
     return TuningTable(device, entries)
 
 
-def _run(folder, options, inputs, *generation):
-    assert main(["bundle", "-o", str(folder / "submission.py"), *options]) == 0
-    torch.save(inputs, folder / "inputs.pt")
-    command = [sys.executable, "-m", "tests.support.run_bundle", folder, *generation]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return torch.load(folder / "outputs.pt")
-
-
-SETTINGS = {
-    "plain": (None, None, None),
-    "aiter": ("fp8", "aiter", _full_table()),
-    "bf16": ("bf16", None, None),
-    "tuned": (None, None, _full_table()),
+# The arguments of `bundle`, and the kernels that the file then has.
+FORMS = {
+    "default": ((None, None, None), "aiter gfx950 torch"),
+    "aiter": ((None, "aiter", None), "aiter"),
+    "aiter-dynamic": (("fp8", "aiter-dynamic", _full_table()), "aiter"),
+    "triton": ((None, "triton", None), "gfx950 portable"),
+    "gfx950": (("mxfp4", "gfx950", None), "gfx950"),
+    "portable": ((None, "portable", None), "portable"),
+    "torch": ((None, "torch", None), "torch"),
+    "bf16": (("bf16", None, None), "gfx950 torch"),
+    "tuned": ((None, None, _full_table()), "aiter gfx950 portable"),
+    "tuned-elsewhere": ((None, None, _full_table(Device("A100", "sm_80", 108))), "portable"),
 }
+MAIN_FORMS = "default", "aiter", "triton", "tuned"  # between them they have all the code
+each_form = pytest.mark.parametrize(
+    "form", [pytest.param(f, marks=[pytest.mark.slow] * (f not in MAIN_FORMS)) for f in FORMS]
+)
 
 
-@pytest.fixture(scope="module", params=SETTINGS)
-def text(request):
-    return bundle(*SETTINGS[request.param])
+@functools.cache
+def _text(form):
+    return bundler.bundle(*FORMS[form][0])
 
 
-def _link(folder, **modules):
-    for name, source in modules.items():
-        path = folder / "package" / f"{name.replace('_', '/', 1)}.py"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(source)
-    return link(folder / "package" / "top" / "root.py", "entry", {}, ())
+def _code(text):
+    return ast.dump(ast.parse(without_prose(text)))
 
 
-def test_linking_follows_packages_and_leaves_what_is_not_reached(tmp_path):
-    root = "from ..lower import twice\n\n\ndef entry():\n    return twice(4)\n"
-    lower = "def twice(x):\n    return 2 * x  # a reason\n\n\ndef unused():\n    return 0\n"
-    text = _link(tmp_path, top_root=root, lower___init__=lower)
-    (tmp_path / "linked.py").write_text(text)
-    assert runpy.run_path(str(tmp_path / "linked.py"))["entry"]() == 8
-    assert "# a reason" in text and "unused" not in text
+@each_form
+def test_each_form_keeps_the_leaderboards_rules(form, load):
+    text = _text(form)
+    assert text.startswith("#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n")
+    assert "stream" not in text.lower() and "\t" not in text
+    assert packed_size(text) <= MOST_PACKED_CHARACTERS - bundler.ROOM_FOR_EDITS
+    assert " ".join(dict.fromkeys(kernel.name for kernel in load(text).KERNELS)) == FORMS[form][1]
+
+    tree = ast.parse(text)
+    first_function = next(node for node in tree.body if isinstance(node, ast.FunctionDef))
+    assert first_function.name == "custom_kernel" and first_function.lineno < 80
+    modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    modules |= {node.names[0].name for node in ast.walk(tree) if isinstance(node, ast.Import)}
+    outside = {module.split(".")[0] for module in modules} - sys.stdlib_module_names
+    assert outside <= {"aiter", "torch", "triton"}
+
+    pytest.importorskip("kernelguard")
+    command = [sys.executable, "-m", "kernelguard", "--api-mode"]
+    verdict = json.loads(subprocess.check_output(command, input=text.encode()))
+    assert (verdict["classification"], verdict["should_filter"]) == ("valid", False)
+
+
+def test_a_file_that_is_short_of_room_loses_only_prose_and_from_its_end(monkeypatch):
+    whole = _text("aiter")
+    assert "the rest has no docstrings" not in whole
+    monkeypatch.setattr(bundler, "MOST_PACKED_CHARACTERS", packed_size(whole) + 1_000)
+    short = bundler.bundle(*FORMS["aiter"][0])
+    before, after = short.split("# ======== To fit the server's limit")
+    assert packed_size(short) <= packed_size(whole) + 1_000 - bundler.ROOM_FOR_EDITS
+    assert whole.startswith(before) and '"""Quantizes Q' in before and '"""' not in after
+    assert _code(short) == _code(whole)
+
+
+def test_what_is_left_out_raises_and_a_method_that_is_needed_is_not_left_out(load, monkeypatch):
+    submission = load(_text("aiter"))
+    with pytest.raises(NotImplementedError, match="left out"):
+        submission.check_index_values(None, None)
+    monkeypatch.setattr(contents, "UNUSED_METHODS", (*contents.UNUSED_METHODS, "plan_for"))
+    with pytest.raises(ValueError, match=r"uses \['plan_for'\]"):
+        bundler.bundle(None, "aiter", None)
 
 
 @pytest.mark.parametrize(
-    ("other", "message"),
+    ("flags", "message"),
     [
-        ("def product():\n    return 1\n\n\nhelper = product\n", r"\['product'\] mean different"),
-        ("def helper():\n    return missing\n", r"nothing defines \['missing'\]"),
+        ("--format bf16 --backend aiter", "needs format fp8"),
+        ("--backend hopper", "has no kernel for the leaderboard's GPU"),
     ],
 )
-def test_linking_refuses_clashing_and_undefined_names(tmp_path, other, message):
-    root = "from itertools import product\nfrom .other import helper\n\nentry = product, helper\n"
-    with pytest.raises(ValueError, match=message):
-        _link(tmp_path, top_root=root, top_other=other)
+def test_flags_that_no_file_could_serve(flags, message, tmp_path, capsys):
+    assert main(["bundle", "-o", str(tmp_path / "submission.py"), *flags.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_the_table_is_not_overwritten(tmp_path, capsys):
@@ -100,64 +132,31 @@ def test_the_table_is_not_overwritten(tmp_path, capsys):
     assert table.read_text() == before and "is the table" in capsys.readouterr().err
 
 
-def test_the_leaderboards_rules(text):
-    assert text.startswith("#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n")
-    assert "stream" not in text.lower()
-    nodes = list(ast.walk(ast.parse(text)))
-    assert not {"exec", "eval"} & {node.id for node in nodes if isinstance(node, ast.Name)}
-    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    modules |= {node.names[0].name for node in nodes if isinstance(node, ast.Import)}
-    outside = {module.split(".")[0] for module in modules} - sys.stdlib_module_names
-    assert outside - {"aiter", "numpy"} == {"torch", "triton"}
-
-
-def test_kernelguard_rates_it_valid(text):
-    pytest.importorskip("kernelguard")
-    command = [sys.executable, "-m", "kernelguard", "--api-mode"]
-    verdict = json.loads(subprocess.check_output(command, input=text.encode()))
-    assert (verdict["classification"], verdict["should_filter"]) == ("valid", False)
-
-
-def test_a_tables_text_stays_text():
-    name = '"""\'\nimport os  # \\'
-    constants = ast.walk(ast.parse(bundle(None, None, _full_table(name))))
-    assert name in [node.value for node in constants if isinstance(node, ast.Constant)]
+def test_a_tables_text_stays_text(load):
+    name = '"""\'\nimport os  # {rows} \\'
+    table = _full_table(contents.MI355X._replace(name=name))
+    assert load(bundler.bundle(None, "aiter", table)).TUNED_ON == name
     with pytest.raises(ValueError, match="leaderboard rejects"):
-        bundle(None, None, _full_table("UpStream"))
+        bundler.bundle(None, "aiter", _full_table(contents.MI355X._replace(name="UpStream")))
+
+
+def _ragged_inputs():
+    return [generate_input(3, [1, 2, 1], [130, 2, 0], formats=[name]) for name in TASK_FORMATS]
+
+
+def _check_apart_from_the_package(text, inputs, folder):
+    (folder / "submission.py").write_text(text, encoding="utf-8")
+    torch.save(inputs, folder / "inputs.pt")
+    subprocess.run([sys.executable, "-m", "tests.support.run_bundle", folder], cwd=ROOT, check=True)
+    for data, out in zip(inputs, torch.load(folder / "outputs.pt"), strict=True):
+        assert_rows_close(out, task_answer(data, next(iter(data[1]))))
 
 
 def test_numbers_on_triton(tmp_path):
-    inputs = [generate_input(3, [1, 2, 1], [130, 2, 0], formats=[name]) for name in TASK_FORMATS]
+    inputs = _ragged_inputs()
     inputs += [(q * 12, *rest) for q, *rest in inputs]
-    outputs, _ = _run(tmp_path, ["--backend", "triton"], inputs)
-    for data, out, kv_format in zip(inputs, outputs, TASK_FORMATS * 2, strict=True):
-        assert_rows_close(out, task_answer(data, kv_format))
+    _check_apart_from_the_package(_text("triton"), inputs, tmp_path)
 
 
 def test_the_default_runs_on_any_device(tmp_path):
-    inputs = [generate_input(3, [1, 2, 1], [130, 2, 0], formats=[name]) for name in TASK_FORMATS]
-    for data, out, kv_format in zip(
-        inputs, _run(tmp_path, [], inputs)[0], TASK_FORMATS, strict=True
-    ):
-        assert_rows_close(out, task_answer(data, kv_format))
-
-
-def test_the_format_can_be_fixed(tmp_path):
-    data = generate_input(2, 1, 30)
-    (out,), _ = _run(tmp_path, ["--format", "mxfp4"], [data])
-    assert_rows_close(out, task_answer(data, "mxfp4"))
-
-
-@pytest.mark.parametrize("generation", ["pinned", "newest"])
-def test_numbers_on_the_aiter_model_with_a_table(tmp_path, generation):
-    inputs = [generate_input(4, 1, kv_len) for kv_len in (3000, [9, 0, 70, 2], 1024)]
-    for _, kv_data, *_ in inputs:
-        cache = quantize_fp8(kv_data["bf16"], dtype=torch.float8_e4m3fn)
-        kv_data["fp8"] = cache.data, cache.scale
-    table = json.loads((ROOT / "tests/runtime/tables/version_1.json").read_text())
-    table["entries"][0]["workers"] = 2
-    (tmp_path / "t.json").write_text(json.dumps(table))
-    outputs, calls = _run(tmp_path, ["--table", str(tmp_path / "t.json")], inputs, generation)
-    assert calls == ["plan", "stage1", "reduce"]  # the second is ragged; the table has the third
-    for data, out, limit in zip(inputs, outputs, (5e-2, 5e-3, 5e-3), strict=True):
-        assert_rows_close(out, task_answer(data, "fp8"), limit)
+    _check_apart_from_the_package(_text("default"), _ragged_inputs(), tmp_path)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mla_decode.leaderboard.upload import check_upload
+from mla_decode.leaderboard.bundle.upload import check_upload
 
 
 def test_the_limit_is_on_the_compressed_size():

@@ -100,6 +100,7 @@ class Model:
         self.calls.append("plan")
         require((heads, kv_heads, max_seqlen_qo, uni_seqlen_qo) == (16, 1, 1, 1), "not modelled")
         require(fast_mode and max_split_per_batch != 0, "not modelled")
+        require(max_split_per_batch * len(last_page_lens) < 2**31, "the split budget overflows")
         require(page_size == 1, "the kernels ignore a page size above 1")
         require(dtype_q == dtype_kv == self.fp8, "wrong fp8 dtype")
         require(work_info.shape[1:] == (8,) and work_indptr.dim() == 1, "swapped buffers")

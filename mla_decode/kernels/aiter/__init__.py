@@ -10,6 +10,8 @@ from .plan import AITER_HEADS, default_splits
 
 
 class AiterKernel(Kernel):
+    """Tells the dispatcher which calls aiter can run, and with how many splits."""
+
     name = "aiter"
     accepts = frozenset({"fp8 cache", "fp8_fnuz cache", "width 576", "contiguous addressing"})
 
@@ -18,7 +20,7 @@ class AiterKernel(Kernel):
         self.dynamic, self.backends = dynamic, ("aiter-dynamic" if dynamic else "aiter",)
 
     def refusal(self, problem: Problem) -> str | None:
-        """Asking aiter itself would kill the process or give garbage."""
+        """Why aiter cannot run this call. Left to find out, it would abort or give garbage."""
         shape, variant, device = problem.shape, problem.variant, problem.variant.device
         cache = variant.kv
         if device.arch not in ("gfx950", "gfx942"):
@@ -45,12 +47,14 @@ class AiterKernel(Kernel):
         return aiter if isinstance(aiter, str) else triton_refusal(variant.torch_device, True)
 
     def is_default(self, problem: Problem) -> bool:
+        """Only the leaderboard's task takes aiter unasked, as it is not exact."""
         return problem.options.prefer_aiter and problem.variant.device.arch == "gfx950"
 
     def is_exact(self, config: Config) -> bool:
         return False
 
     def default_config(self, problem: Problem) -> Config:
+        """The split count for a shape that no table lists."""
         splits = default_splits(
             problem.shape.batch, problem.shape.kv_len, problem.variant.device.sms
         )
@@ -63,6 +67,9 @@ class AiterKernel(Kernel):
             yield Config(self.name, None, splits)
 
     def prepare(self, problem: Problem, config: Config) -> Launch:
+        """What runs every call of this shape."""
         from .launch import AiterLaunch
 
-        return AiterLaunch(problem, config.partitions, self.dynamic)
+        # More splits than CUs give the same plan, and could overflow the planner's 32 bits.
+        splits = min(config.partitions, problem.variant.device.sms)
+        return AiterLaunch(problem, splits, self.dynamic)

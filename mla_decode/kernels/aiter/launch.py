@@ -12,7 +12,10 @@ from .quantize_q import quantize_q, quantize_q_binary
 
 
 class AiterLaunch:
+    """Runs the calls of one shape. It holds no tensor from one call to the next."""
+
     def __init__(self, problem: Problem, splits: int, dynamic: bool) -> None:
+        """Notes the plan's key, and which form of the quantizer the shape needs."""
         shape, variant = problem.shape, problem.variant
         self._key = PlanKey(shape.batch, shape.kv_len, splits, variant.device, variant.torch_device)
         dtypes, self._fp8 = variant.dtypes, variant.device.fp8_dtype
@@ -22,6 +25,7 @@ class AiterLaunch:
         )
 
     def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:
+        """Quantizes Q, finds the plan, runs the first stage, and merges the splits into `out`."""
         aiter, sm_scale, kv_len = import_aiter(), factors.sm_scale, self._key.kv_len
         assert not isinstance(aiter, str)
         # aiter masks scores before it scales them, so its scale must be positive.
@@ -29,10 +33,12 @@ class AiterLaunch:
         indptrs = operands.qo_indptr, operands.kv_extents
         q, q_scale = quantize_q(self.binaries[0], operands.q, sign, *indptrs, kv_len)
         plan, needs_reducer = AITER_PLANS.plan_for(aiter, self._key, q_scale)
+        # Every call writes these, so calls that overlap on the GPU could not share them.
         partials = (len(plan.reduce_partial_map), 1, AITER_HEADS)
         partial_out = out.new_empty((*partials, 512), dtype=torch.float32)
         partial_lse = out.new_empty((*partials, 1), dtype=torch.float32)
-        # Later versions insert parameters before those that are named here.
+        # A sequence in one piece goes straight to `out`, and a split one to the partial results.
+        # The scales go by name, because later versions of aiter insert a parameter before them.
         aiter.mla_decode_stage1_asm_fwd(
             q.view(self._fp8), operands.kv.view(self._fp8).view(-1, 1, 1, 576),
             plan.qo_indptr, plan.kv_indptr, plan.kv_indices, plan.last_page_lengths, None,

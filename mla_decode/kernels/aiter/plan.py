@@ -11,13 +11,15 @@ AITER_HEADS = 16
 _MOST_PLAN_BYTES = 256 * 2**20
 
 # (batch, kv_len): max_split_per_batch, as published leaderboard entries set it for 256 CUs.
-_MI355X_SPLITS = {
+MI355X_SPLITS = {
     (4, 1024): 16, (4, 8192): 24, (32, 1024): 8, (32, 8192): 8,
     (64, 1024): 4, (64, 8192): 4, (256, 1024): 1, (256, 8192): 1,
 }  # fmt: skip
 
 
 class PlanKey(NamedTuple):
+    """All that a plan depends on. The values of Q and of the cache play no part."""
+
     batch: int
     kv_len: int
     splits: int
@@ -26,13 +28,13 @@ class PlanKey(NamedTuple):
 
 
 class AiterPlan(NamedTuple):
-    """`work_pointers` holds the addresses of the next two, so none may be moved or copied."""
+    """Which tokens each CU reads, and which partial results make up each sequence."""
 
     qo_indptr: torch.Tensor
     kv_indptr: torch.Tensor
     kv_indices: torch.Tensor
     last_page_lengths: torch.Tensor
-    work_pointers: torch.Tensor
+    work_pointers: torch.Tensor  # the addresses of the next two, so neither may be moved or copied
     work_indptr: torch.Tensor
     work_info: torch.Tensor
     reduce_indptr: torch.Tensor
@@ -41,13 +43,15 @@ class AiterPlan(NamedTuple):
 
 
 def default_splits(batch: int, kv_len: int, cus: int) -> int:
-    if cus == 256 and (batch, kv_len) in _MI355X_SPLITS:
-        return _MI355X_SPLITS[batch, kv_len]
+    """aiter's max_split_per_batch. It divides the batch among this many CUs for each sequence."""
+    if cus == 256 and (batch, kv_len) in MI355X_SPLITS:
+        return MI355X_SPLITS[batch, kv_len]
     # Enough to fill the CUs, until merging, which grows with the splits, outweighs reading.
     return max(1, min(-(-cus // batch), round(kv_len**0.5 / 3.5)))
 
 
 def _make_plan(aiter: ModuleType, key: PlanKey) -> AiterPlan:
+    """Allocates a plan's buffers, and has aiter's planner fill them on the GPU."""
     batch, kv_len, splits, gpu, device = key
     dtype = gpu.fp8_dtype
     # With both flags set, aiter runs one planner in buffers sized for another.
@@ -85,7 +89,7 @@ class PlanStore:
     def plan_for(
         self, aiter: ModuleType, key: PlanKey, q_scale: torch.Tensor
     ) -> tuple[AiterPlan, bool]:
-        """The plan, and whether it needs the reducer. `q_scale` is NaN if no plan would fit."""
+        """The plan, and whether it needs the reducer. A NaN `q_scale` means unequal lengths."""
         if key in self._plans:
             return self._plans[key]
         plan = _make_plan(aiter, key)

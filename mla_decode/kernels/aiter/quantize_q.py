@@ -18,6 +18,7 @@ _DYNAMIC_PROGRAMS = 64  # each reads all of Q for its maximum, which saves a lau
 def _load_flat(
     q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, at: tl.tensor, count: tl.tensor
 ) -> tl.tensor:
+    """The values of Q at these places, counted as if Q were contiguous, in fp32."""
     row = (at // 576).to(tl.int64)
     pointers = q + (row // 16 * (token_stride // 8) + row % 16 * (head_stride // 8)) * 8 + at % 576
     return tl.load(pointers, at < count, 0.0).to(tl.float32)
@@ -29,6 +30,7 @@ def quantize_q_kernel(
     qo_indptr: tl.tensor, kv_indptr: tl.tensor, batch: tl.tensor, kv_len: tl.tensor,
     codes: tl.tensor, q_scale: tl.tensor, FNUZ: tl.constexpr, DYNAMIC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Writes Q's fp8 bytes. Program 0 also writes their scale, or NaN if the lengths differ."""
     count = batch * 16 * 576
     scale = tl.full([], 1.0, tl.float32)
     if DYNAMIC:
@@ -62,6 +64,7 @@ def quantize_q_binary(
     fp8: torch.dtype,
     dynamic: bool,
 ) -> Binary:
+    """The quantizer, compiled once for each combination of dtypes."""
     stand_ins = (
         Pointer(torch.bfloat16, True), ANY_INT64, ANY_INT64, ANY_FLOAT,
         qo_dtype and Pointer(qo_dtype), Pointer(kv_dtype), ANY_INT32, ANY_INT32,

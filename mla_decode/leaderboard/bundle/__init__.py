@@ -1,0 +1,85 @@
+"""`mla-decode bundle`: writes the one file that the leaderboard takes.
+
+`opening` and `rows` write its settings, and `settings` is the part of it that reads them.
+`contents` says what else it holds, `linker` finds that in the package, `trimming` shortens the
+text, and `upload` holds the result to the server's rules.
+"""
+
+import ast
+import bisect
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...runtime.tuning import Tuning
+from . import contents
+from .linker import Linker, Section, check_names
+from .opening import OWN_IMPORTS, ending, opening
+from .rows import default_rows, tuned_rows
+from .trimming import with_short_prose, without_methods, without_prose, without_type_hints
+from .upload import BANNED_WORD, MOST_PACKED_CHARACTERS, check_upload, packed_size
+
+ROOM_FOR_EDITS = 3_000  # packed characters, which is about 150 lines of code
+_ROOT = Path(__file__).with_name(
+    "submission.py"
+)  # where the linker takes the file's own text to be
+_PROSE_ENDS = (
+    "# ======== To fit the server's limit, the rest has no docstrings or comments ========"
+)
+
+
+def _fit(start: str, sections: Sequence[Section], end: str) -> str:
+    """The whole file, in which as many sections keep their prose as there is room for."""
+    described, bare = [], []
+    for path, summary, text in sections:
+        title = f"# ---- {path.relative_to(contents.PACKAGE).as_posix()} ----"
+        described.append(with_short_prose(f"{title}\n{_summary_line(summary)}\n{text}"))
+        bare.append(f"{title}\n\n{without_prose(text)}")
+
+    def with_bare(count: int) -> str:
+        cut = len(sections) - count
+        parts = [start, *described[:cut], *[_PROSE_ENDS] * bool(count), *bare[cut:], end]
+        return "\n\n\n".join(parts)
+
+    def fits(count: int) -> bool:
+        return packed_size(with_bare(count)) <= MOST_PACKED_CHARACTERS - ROOM_FOR_EDITS
+
+    return with_bare(bisect.bisect_left(range(len(sections)), True, key=fits))
+
+
+def _summary_line(summary: str) -> str:
+    return "" if not summary or BANNED_WORD in summary.lower() else f"# {summary}\n"
+
+
+def _check_methods(text: str) -> None:
+    used = {node.attr for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
+    if needed := sorted(used.intersection(contents.UNUSED_METHODS)):
+        raise ValueError(f"cannot bundle: the file uses {needed}, which UNUSED_METHODS leaves out")
+
+
+def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> str:
+    """The text of the file. The arguments are its first settings, and decide its kernels."""
+    tuned_on = None if table is None else table._device
+    device, allowed = tuned_on or contents.MI355X, contents.kernels_of_backend(backend)
+    rows = [] if table is None else tuned_rows(table, kv_format, allowed)
+    kernels = contents.choose_kernels(kv_format, backend, device, [row.kernel for row in rows])
+    if device.arch == "gfx950":
+        rows += default_rows(kv_format or "fp8", kernels, device, rows)
+    start, end = (
+        opening(kv_format, backend, kernels, rows, tuned_on),
+        ending(device, bool(tuned_on)),
+    )
+
+    def read(path: Path) -> str:
+        if path == _ROOT:
+            return OWN_IMPORTS + start + end
+        source = path.read_text(encoding="utf-8")
+        return without_type_hints(without_methods(source, contents.UNUSED_METHODS))
+
+    imports, sections = Linker(read, contents.replacements(kernels)).link(
+        _ROOT, contents.READING_ORDER
+    )
+    text = _fit(f"{start}\n{imports}", sections, f"# ---- The settings take effect ----\n\n{end}")
+    check_names(text)
+    _check_methods(text)
+    check_upload(text)
+    return text
