@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+from devtools.hazards import find_hazards
 from devtools.isa import measure, offered_configs, ptxas_warnings
 from devtools.offline import SMS
 from mla_decode.core.device import Device
@@ -69,6 +70,7 @@ def _count(figures, pattern):
 def test_the_portable_kernel_on_gfx950(in_child, kv_format, config):
     figures, tiling = in_child(measure, "gfx950", kv_format, config), config.tiling
     assert figures.spills <= MORE_SPILLS and figures.shared <= _shared_bytes("gfx950")
+    assert find_hazards(figures.listing, "gfx950") == []
     assert _count(figures, "v_mfma") and _count(figures, r"ds_read_b64_tr_b\d")
     latent_bytes = tiling.block_n * {"bf16": 1024, "fp8": 512, "mxfp4": 256}[kv_format]
     assert _count(figures, "load.*dwordx4") * 16 * 64 * tiling.warps >= latent_bytes
@@ -198,6 +200,7 @@ def test_portable_defaults_fit_and_do_not_spill(in_child, arch, kv_format, addre
     assert figures.shared <= _shared_bytes(arch) and _count(figures, "mfma|wmma|MMA")
     # With batch invariance, the second accumulator may wait on the stack.
     assert figures.spills <= MORE_SPILLS or "batch_invariant" in keywords
+    assert arch not in ("gfx942", "gfx950") or find_hazards(figures.listing, arch) == []
 
 
 @pytest.mark.parametrize("seed", range(-1, 6))
