@@ -23,7 +23,8 @@ def readers(words: torch.Tensor, sms: int) -> list[Callable[[], object]]:
 
     def reader(block: int, per_sm: int, policy: str) -> Callable[[], object]:
         grid = (min(per_sm * sms, triton.cdiv(len(words), block)),)
-        return lambda: _read_kernel[grid](words, len(words), sink, block, policy, num_warps=8)
+        options = {"num_warps": 8, "enable_fp_fusion": False}  # Triton 3.9 warns if it is unsaid
+        return lambda: _read_kernel[grid](words, len(words), sink, block, policy, **options)
 
     sizes = (2048, 8), (8192, 4)
     return [reader(*size, policy) for size in sizes for policy in ("", "evict_first")]
