@@ -1,7 +1,9 @@
 """The warnings for a call that passes over a kernel, and for a Triton outside the tested range."""
 
+import re
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import triton
@@ -94,3 +96,13 @@ def test_without_triton_calls_take_pytorch_unless_they_name_it(monkeypatch):
         _choose_twice("gfx950", backend="triton")
     name, (warning,) = _choose_twice("gfx950")
     assert name == "torch" and RANGE in warning
+
+
+def test_the_range_is_the_one_that_ci_runs_and_the_docs_state():
+    root = Path(__file__).parents[2]
+    in_ci = set(re.findall(r"triton(?:-|==)(\d+\.\d+\.\d+)", (root / ".ci/run").read_text()))
+    (major, oldest), (_, newest) = split_kv.OLDEST_TRITON, split_kv.NEWEST_TRITON
+    releases = {f"{major}.{minor}" for minor in range(oldest, newest + 1)}
+    assert {version.rpartition(".")[0] for version in in_ci} == releases
+    page = (root / "docs/install.md").read_text(encoding="utf-8")
+    assert all(version in page for version in in_ci)
