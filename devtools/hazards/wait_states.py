@@ -36,7 +36,7 @@ def _after_product(product: Node, later: Node, arch: str) -> Rules:
             yield "multiplies a matrix result", finished
         chained = result == its_addend and product.instruction.opcode == later.instruction.opcode
         if result & its_addend and not chained:
-            yield "adds to the result of another kind of matrix instruction", passes + 1 + slower
+            yield "adds to a matrix result of another kind or extent", passes + 1 + slower
     else:
         if result & (later.reads | later.writes):
             yield "uses a matrix result", finished
@@ -112,27 +112,33 @@ def _reach(node: Node) -> int:
     return 2 if _WIDE_STORE.match(node.instruction.opcode) else 0
 
 
-def _distances(flow: list[Node], start: Node) -> dict[int, int]:
-    """The places within its reach, and the wait states on the shortest path to each."""
-    reach, paths = _reach(start), [(at, 0) for at in start.successors]
-    distances: dict[int, int] = {}
+def _distances(flow: list[Node], start: Node) -> dict[tuple[int, int], int]:
+    """The wait states on the shortest path to each place within its reach.
+
+    Each place comes with the registers that hold its result there. Matrix instructions of one kind
+    finish in order, so what a later one has written is no longer this one's.
+    """
+    reach, paths = _reach(start), [(at, start.writes, 0) for at in start.successors]
+    distances: dict[tuple[int, int], int] = {}
     while paths:
-        at, distance = paths.pop()
-        if distance < distances.get(at, reach):
-            distances[at] = distance
-            opcode, operands, _, _ = flow[at].instruction
+        at, result, distance = paths.pop()
+        if distance < distances.get((at, result), reach):
+            distances[at, result], node = distance, flow[at]
+            opcode, operands, _, _ = node.instruction
             distance += 1 + (int(operands[0], 0) if opcode == "s_nop" else 0)
-            paths += [(following, distance) for following in flow[at].successors]
+            if start.unit == "matrix" and opcode == start.instruction.opcode:
+                result &= ~node.writes
+            paths += [(following, result, distance) for following in node.successors]
     return distances
 
 
 def find_close_pairs(flow: list[Node], arch: str) -> Iterator[Hazard]:
     for earlier in flow:
         touched = earlier.reads | earlier.writes
-        for at, distance in _distances(flow, earlier).items():
+        for (at, result), distance in _distances(flow, earlier).items():
             later = flow[at]
             if touched & (later.reads | later.writes | EXEC):
-                for action, needed in _rules(earlier, later, arch):
+                for action, needed in _rules(earlier._replace(writes=result), later, arch):
                     if distance < needed:
                         problem = f"{action} after {distance} wait states of {needed}"
                         yield Hazard(problem, earlier.instruction.text, later.instruction.text)

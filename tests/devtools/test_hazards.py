@@ -58,6 +58,14 @@ def test_one_kind_of_product_chains_at_once():
     assert hazards_in(f"{WIDE_PRODUCT} / {WIDE_PRODUCT}") == []
 
 
+def test_a_result_that_a_later_product_replaces_is_no_hazard():
+    first, second, third = (
+        f"v_mfma_f32_16x16x32_fp8_fp8 {result}, v[0:1], v[2:3], {addend}"
+        for result, addend in [("v[8:11]", 0), ("v[10:13]", 0), ("v[10:13]", "v[10:13]")]
+    )
+    assert hazards_in(f"{first} / {third}") and not hazards_in(f"{first} / {second} / {third}")
+
+
 @pytest.mark.parametrize(
     "code",
     [
