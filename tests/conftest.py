@@ -18,7 +18,7 @@ if EMULATED_ARCH := os.environ.get("EMULATE"):
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
 else:
     interpreter.use_if_there_is_no_gpu()
-pytest.register_assert_rewrite("tests.support.cases")
+pytest.register_assert_rewrite("tests.support.cases", "tests.support.calls")
 
 import mla_decode  # noqa: E402
 from devtools.emulator import emulate  # noqa: E402
@@ -166,16 +166,22 @@ def _on_the_emulator(emulated):
     emulated(None)
 
 
+def _engine_of(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return given.get("kernel", given.get("engine"))
+
+
 def _runs_on_the_emulator(item):
     if marker := item.get_closest_marker("emulated"):
         return EMULATED_ARCH in (marker.args or [EMULATED_ARCH])
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    return given.get("kernel", given.get("engine")) in KERNELS
+    return _engine_of(item) in KERNELS
 
 
 def pytest_configure(config):
-    line = "also_emulated: a test of every kernel, which `-m emulated` selects too under EMULATE"
-    config.addinivalue_line("markers", line)
+    config.addinivalue_line(
+        "markers",
+        "also_emulated(*kernels): under EMULATE it is `emulated` and `slow`, for these or all",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -184,8 +190,10 @@ def pytest_collection_modifyitems(items):
     if EMULATED_ARCH:
         items[:] = filter(_runs_on_the_emulator, items)
         for item in items:
-            if item.get_closest_marker("also_emulated"):
+            marker = item.get_closest_marker("also_emulated")
+            if marker and _engine_of(item) in (marker.args or KERNELS):
                 item.add_marker("emulated")
+                item.add_marker("slow")
     else:
         items[:] = [item for item in items if not item.get_closest_marker("emulated")]
 

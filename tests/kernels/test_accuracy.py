@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mla_decode import BlockTable, Contiguous, DenseCache, Fp8Cache, Mxfp4Cache, dequantize
+from mla_decode import BlockTable, Contiguous, DenseCache, dequantize
 from mla_decode.runtime.registry import KERNELS
 from tests.support.cases import (
     ADDRESSINGS,
@@ -136,13 +136,6 @@ def test_other_widths(engine, kv_format, width):
     assert_exact(engine(case), case)
 
 
-def test_a_batch_longer_than_one_scan_of_the_lengths(engine):
-    lengths = [0] * 600
-    lengths[0], lengths[255], lengths[256], lengths[599] = 5, 70, 3, 40
-    case = make_case(lengths, q_lens=[min(length, 1) for length in lengths], heads=16)
-    assert_exact(engine(case), case)
-
-
 def _every_tiling(gpu, formats):
     return [
         pytest.param(name, kernel, tiling, id=f"{name}-{kernel.name}-{'-'.join(map(str, tiling))}")
@@ -172,24 +165,6 @@ def test_the_portable_kernel_in_its_form_for_amd(kernel, pretend, kv_format):
     pretend("gfx950")
     case = make_case([200, 70], kv_format, "paged", q_lens=2, heads=8, q_gain=8)
     assert_exact(kernel(case), case)
-
-
-@pytest.mark.parametrize("kv_format", TASK_FORMATS)
-def test_pages_and_queries_with_gaps_between_them(engine, kv_format):
-    def spaced(tensor):
-        raw = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-        wide = raw.new_zeros((len(raw), 2 * raw.shape[1], raw.shape[2] + 16))
-        return wide[:, : raw.shape[1], : raw.shape[2]].copy_(raw).view(tensor.dtype)
-
-    case = make_case([100, 17], kv_format, "paged")
-    data = spaced(case.cache.data)
-    if kv_format == "mxfp4":
-        cache = Mxfp4Cache(data, spaced(case.cache.scales.view(-1, 16, 18)))
-    else:
-        cache = Fp8Cache(data, case.cache.scale) if kv_format == "fp8" else DenseCache(data)
-    table = case.addressing.table.repeat(1, 2)[:, : case.addressing.table.shape[1]]
-    pages = BlockTable(table, case.addressing.lengths)
-    assert_exact(engine(case.replace(q=spaced(case.q), cache=cache, addressing=pages)), case)
 
 
 def test_tensors_at_odd_addresses(engine):

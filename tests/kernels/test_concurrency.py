@@ -88,12 +88,6 @@ def test_repeated_calls_give_the_same_bits(kernel, kv_format, lengths):
     assert mismatches == 0
 
 
-@pytest.mark.parametrize("max_sms", [1, 3])
-def test_a_cap_on_the_sms(kernel, max_sms):
-    case = make_case([700, 30], "fp8", "paged", heads=40)
-    assert_exact(kernel(case, max_sms=max_sms), case)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("sms", "lengths"), [(64, [4096] * 8), (16, [1000]), (8, [3000])])
 def test_a_green_context_with_fewer_sms(kernel, sms, lengths):

@@ -15,12 +15,9 @@ import os
 import time
 
 import pytest
-import torch
 
-from mla_decode.kernels.interface import Config
-from mla_decode.runtime.registry import KERNELS
-from tests.support.cases import GPU, assert_each_row_close
-from tests.support.random_calls import CALLS_PER_FORM, RandomCall
+from tests.support.cases import GPU, INTERPRETED
+from tests.support.random_calls import CALLS_PER_FORM, draw_call
 
 SECONDS = float(os.environ.get("RANDOM_SECONDS", 0))
 SEED = int(os.environ["RANDOM_SEED"]) if "RANDOM_SEED" in os.environ else None
@@ -29,52 +26,18 @@ SEED = int(os.environ["RANDOM_SEED"]) if "RANDOM_SEED" in os.environ else None
 # Then: the largest size of a call, the calls of each form, and a lane's forms if it has no seconds.
 if GPU.is_gpu:
     LANES, WORK, CALLS, FORMS = 4, 8000, 24, 1
-elif os.environ.get("EMULATE"):
-    LANES, WORK, CALLS, FORMS = 2, 40, 3, 1
-else:  # the interpreter compiles nothing
+elif INTERPRETED:  # which compiles nothing
     LANES, WORK, CALLS, FORMS = 2, 32, 1, 20
-
-
-def _force(engine, call):
-    def tiling(problem):
-        (kernel,) = (kernel for kernel in KERNELS if kernel.name == engine.name)
-        offered = kernel.tilings(problem.shape.kv_format, problem.variant.device)
-        configs = [Config(kernel.name, tiling) for tiling in offered]
-        configs = [
-            each for each in configs if kernel.takes(problem, each) and kernel.is_exact(each)
-        ]
-        return configs[call.form.tiling % len(configs)].tiling
-
-    engine.use_defaults()
-    if call.form.tiling is not None and engine.name != "torch":
-        engine.force(kernel=engine.name, tiling=tiling)
-    if call.batch.partitions:
-        engine.force(partitions=call.batch.partitions)
-
-
-def _check(engine, call):
-    case, keywords = call.build()
-    _force(engine, call)
-    result = engine(case, **keywords)
-    out, lse = result if call.form.lse else (result, None)
-    expected_out, expected_lse = case.expected()
-    assert out.dtype == (call.form.out or call.form.q_dtype) and out is keywords.get("out", out)
-    assert_each_row_close(out, expected_out)
-    if lse is not None:  # a score's rounding grows with its terms, even where they cancel
-        atol = 1e-3 * max(call.batch.spread / 8, 1)
-        torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=atol)
-    if call.form.batch_invariant:
-        engine.force(partitions=2 if call.batch.partitions == 1 else 1)
-        first, again = out.clone(), engine(case, **keywords)
-        assert torch.equal(first, again[0] if call.form.lse else again), "the bits have changed"
+else:
+    LANES, WORK, CALLS, FORMS = 2, 40, 3, 1
 
 
 def _runs(engine, seed, work):
     """Checks a call, unless the kernel lacks one of its features."""
-    call = RandomCall(seed, work, GPU.sms)
+    call = draw_call(seed, work, GPU.sms)
     logging.info("RANDOM_SEED=%d %s", seed, call)
     try:
-        _check(engine, call)
+        call.check(engine)
     except pytest.skip.Exception:
         return False
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import random
 
 import torch
@@ -24,6 +25,7 @@ from mla_decode.reference import relative_error
 
 DEVICE = default_device()
 GPU = describe_device(DEVICE)
+INTERPRETED = not (GPU.is_gpu or os.environ.get("EMULATE"))
 TASK_FORMATS = ["bf16", "fp8", "mxfp4"]
 FORMATS = [*TASK_FORMATS, "fp16", "fp8_fnuz"]
 PACKED_FORMATS = ["v3.2", "v3.2-no-rope", "v4", "v4.1-fp8", "v4.1-fp4"]
