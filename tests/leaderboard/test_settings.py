@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import sys
 import warnings
 from pathlib import Path
@@ -85,8 +86,19 @@ def test_it_says_each_shapes_kernel_once_and_only_on_request(aiter_file, load, o
     ],
 )
 def test_an_edit_changes_the_kernel(default_file, load, on_mi355x, capsys, edit, shown):
+    submission = load(default_file, edit)
+    submission.preview_kernels(submission.KV_FORMAT, submission.BACKEND, submission.SPLIT_TABLE)
+    assert capsys.readouterr().out.splitlines()[1].endswith(f": {shown}")
     on_mi355x(submission := load(default_file, edit))
     assert _shown(submission, _task(), capsys) == shown
+
+
+def test_run_as_a_script_it_lists_every_shape(aiter_file, tmp_path, capsys):
+    (tmp_path / "submission.py").write_text(aiter_file, encoding="utf-8")
+    runpy.run_path(str(tmp_path / "submission.py"), run_name="__main__")
+    title, *lines = capsys.readouterr().out.splitlines()
+    assert "valid" in title and len(lines) == 8
+    assert lines[1] == "batch 4, kv_len 8192, fp8: kernel aiter, splits 24"
 
 
 def test_the_format_is_the_one_that_is_read(load):

@@ -1,8 +1,9 @@
 """`mla-decode bundle`: writes the one file that the leaderboard takes.
 
-`opening` and `rows` write its settings, and `settings` is the part of it that reads them.
-`contents` says what else it holds, `linker` finds that in the package, `trimming` shortens the
-text, and `upload` holds the result to the server's rules.
+- `opening` and `rows` write its settings.
+- `settings` and `showing` run inside it: they read those, and say which kernel a shape takes.
+- `contents` says what else it holds, and `linker` finds that in the package.
+- `trimming` shortens the text, and `upload` holds it to the server's rules.
 """
 
 import ast

@@ -12,7 +12,8 @@ from .settings import SplitRow
 OWN_IMPORTS = """\
 from ...core.device import Device
 from ..task import run_task
-from .settings import SplitTable, check_settings, show_kernel
+from .settings import SplitTable, check_settings
+from .showing import preview_kernels, show_kernel
 """
 
 _OPENING = '''\
@@ -20,7 +21,8 @@ _OPENING = '''\
 #!POPCORN gpu MI355X
 
 # The decode step of DeepSeek's multi-head latent attention. Written by `mla-decode bundle`.
-# Edit the settings below, and run this file with `python` to check them. That needs no GPU.
+# Edit the settings below. Running this file with `python` checks them, and lists each shape's
+# kernel. That needs no GPU.
 #
 # Its kernels, the preferred first:
 {kernels}
@@ -63,6 +65,9 @@ TUNED_ON = {!r}
 _ENDING = """\
 check_settings(KV_FORMAT, BACKEND, SHOW_KERNEL)
 SPLIT_TABLE = SplitTable(SPLITS, {device!r}{tuned_on})
+
+if __name__ == "__main__":
+    preview_kernels(KV_FORMAT, BACKEND, SPLIT_TABLE)
 """
 
 _ABOUT_KERNELS = {

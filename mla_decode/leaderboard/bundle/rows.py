@@ -1,17 +1,14 @@
 """The rows of SPLITS that a new file starts with: a tuning table's, then the package's defaults."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
 from ...core.device import Device
 from ...kernels.interface import Kernel
-from ...problem.describe import describe_call
 from ...runtime.table_file import is_offered
 from ...runtime.tuning import Tuning
-from ..inputs import BENCHMARK_SHAPES, generate_input
-from ..task import flatten_task
 from .settings import SplitRow
+from .showing import benchmark_problems
 
 # The formats, as tables name them, that each of the task's can turn out to be.
 _TABLE_FORMATS = {"fp8": ("fp8", "fp8_fnuz"), "bf16": ("bf16", "fp16"), "mxfp4": ("mxfp4",)}
@@ -52,16 +49,12 @@ def default_rows(
     kernel = next(kernel for kernel in kernels if kv_format == "fp8" or kernel.name != "aiter")
     if kernel.name == "torch":  # it does not split
         return []
-    data = generate_input(1, 1, 1, formats=[kv_format], device="cpu")
-    small, rows = describe_call(*flatten_task(data, kv_format, None)), []
-    variant = dataclasses.replace(small.variant, device=device)
-    for batch, kv_len in BENCHMARK_SHAPES:
-        shape = small.shape._replace(batch=batch, kv_len=kv_len)
-        problem = dataclasses.replace(small, variant=variant, shape=shape, total_q=batch)
-        if shape[:5] not in [(r.kv_format, r.heads, r.q_len, r.batch, r.kv_len) for r in tuned]:
-            splits = kernel.default_config(problem).partitions
-            rows.append(SplitRow(batch, kv_len, kernel.name, splits))
-    return rows
+    listed = [(row.kv_format, row.heads, row.q_len, row.batch, row.kv_len) for row in tuned]
+    return [
+        SplitRow(p.shape.batch, p.shape.kv_len, kernel.name, kernel.default_config(p).partitions)
+        for p in benchmark_problems(kv_format, device)
+        if p.shape[:5] not in listed
+    ]
 
 
 def row_source(row: SplitRow) -> str:

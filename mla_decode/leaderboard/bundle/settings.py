@@ -1,18 +1,16 @@
 """Checks the settings at the top of the single file, and gives the dispatcher their rows."""
 
-import functools
-import sys
 import warnings
 from typing import Any, NamedTuple
 
 from ...core.device import Device
 from ...formats.catalog import FORMATS
-from ...kernels.interface import Config
-from ...problem.describe import Problem, describe_call
-from ...runtime.dispatch import choose
+from ...kernels.fallback import Missing
+from ...kernels.interface import Config, Kernel
+from ...problem.describe import Problem
 from ...runtime.registry import BACKENDS, KERNELS
 from ..inputs import BENCHMARK_SHAPES
-from ..task import TASK_FORMATS, TaskInput, flatten_task
+from ..task import TASK_FORMATS
 
 
 class SplitRow(NamedTuple):
@@ -69,6 +67,12 @@ def _read_row(given: Any, device: Device) -> SplitRow:
     return row._replace(tiling=offered[offered.index(row.tiling)])
 
 
+def runs_if_installed(kernel: Kernel, problem: Problem) -> bool:
+    """Whether the kernel can run this call, or could but for missing software."""
+    refusal = kernel.refusal(problem)
+    return refusal is None or isinstance(refusal, Missing)
+
+
 class SplitTable:
     """SPLITS, in the place of the package's tuning table."""
 
@@ -76,9 +80,10 @@ class SplitTable:
         """`device` is the one that the rows were written for."""
         if not isinstance(rows, (list, tuple)):
             raise ValueError(f"SPLITS must be a list of rows, not a {type(rows).__name__}")
-        if not (tuned_on is None or isinstance(tuned_on, str)):
+        if not (tuned_on is None or (tuned_on and isinstance(tuned_on, str))):
             raise ValueError(f"TUNED_ON must be a device's name or None, not {tuned_on!r}")
-        self.rows, self.tuned_on = [_read_row(row, device) for row in rows], tuned_on
+        self.device, self.tuned_on = device._replace(name=tuned_on or device.name), tuned_on
+        self.rows = [_read_row(row, device) for row in rows]
         cases = [row._replace(splits=None, tiling=None) for row in self.rows]
         for at, case in enumerate(cases):
             if case in cases[:at]:
@@ -93,24 +98,8 @@ class SplitTable:
             sizes = {name: getattr(row, name) for name in ("batch", "kv_len", "heads", "q_len")}
             if shape == shape._replace(**sizes) and row.kv_format in (None, shape.kv_format):
                 kernel = next(kernel for kernel in KERNELS if kernel.name == row.kernel)
-                # The dispatcher passes over a kernel that refuses, and says so where that helps.
-                runs = kernel.refusal(problem) is None
-                usual = kernel.default_config(problem) if runs else Config(row.kernel)
-                splits = row.splits or usual.partitions
-                configs.append(Config(row.kernel, row.tiling or usual.tiling, splits))
+                if runs_if_installed(kernel, problem):  # the dispatcher warns of what is missing
+                    usual = kernel.default_config(problem)
+                    splits = row.splits or usual.partitions
+                    configs.append(Config(row.kernel, row.tiling or usual.tiling, splits))
         return configs
-
-
-@functools.cache
-def _say_once(line: str) -> None:
-    """The leaderboard's report shows what a run wrote to stderr."""
-    print(line, file=sys.stderr)
-
-
-def show_kernel(data: TaskInput, kv_format: str | None, backend: str | None, table: Any) -> None:
-    """Says which kernel this call takes, unless that has been said."""
-    problem = describe_call(*flatten_task(data, kv_format, backend))
-    shape, config = problem.shape, choose(problem, table).config
-    splits = "" if config.kernel == "torch" else f", splits {config.partitions}"
-    call = f"batch {shape.batch}, kv_len {shape.kv_len}, {shape.kv_format}"
-    _say_once(f"{call}: kernel {config.kernel}{splits}")
