@@ -95,7 +95,8 @@ def test_an_edit_changes_the_kernel(default_file, load, on_mi355x, capsys, edit,
 
 def test_run_as_a_script_it_lists_every_shape(aiter_file, tmp_path, capsys):
     (tmp_path / "submission.py").write_text(aiter_file, encoding="utf-8")
-    runpy.run_path(str(tmp_path / "submission.py"), run_name="__main__")
+    names = runpy.run_path(str(tmp_path / "submission.py"), run_name="__main__")
+    assert names["import_aiter"].cache_info().misses == 0  # the server does this before each run
     title, *lines = capsys.readouterr().out.splitlines()
     assert "valid" in title and len(lines) == 8
     assert lines[1] == "batch 4, kv_len 8192, fp8: kernel aiter, splits 24"

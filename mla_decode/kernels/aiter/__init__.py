@@ -20,7 +20,14 @@ class AiterKernel(Kernel):
         self.dynamic, self.backends = dynamic, ("aiter-dynamic" if dynamic else "aiter",)
 
     def refusal(self, problem: Problem) -> str | None:
-        """Why aiter cannot run this call. Left to find out, it would abort or give garbage."""
+        """Why aiter cannot run this call here, if it cannot."""
+        if refusal := self.call_refusal(problem):
+            return refusal
+        aiter, device = import_aiter(), problem.variant.torch_device
+        return aiter if isinstance(aiter, str) else triton_refusal(device, True)
+
+    def call_refusal(self, problem: Problem) -> str | None:
+        """The causes that lie in the call. Left to find them, aiter would abort or give garbage."""
         shape, variant, device = problem.shape, problem.variant, problem.variant.device
         cache = variant.kv
         if device.arch not in ("gfx950", "gfx942"):
@@ -43,8 +50,7 @@ class AiterKernel(Kernel):
             return "its offsets wrap at 4 GiB of cache"
         if problem.options.max_sms is not None:
             return "it takes no max_sms"
-        aiter = import_aiter()
-        return aiter if isinstance(aiter, str) else triton_refusal(variant.torch_device, True)
+        return None
 
     def is_default(self, problem: Problem) -> bool:
         """Only the leaderboard's task takes aiter unasked, as it is not exact."""

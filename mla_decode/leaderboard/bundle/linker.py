@@ -65,6 +65,7 @@ def _bound_names(statement: ast.stmt) -> frozenset[str]:
 class _Module:
     def __init__(self, path: Path, source: str) -> None:
         tree, lines = ast.parse(source), source.splitlines()
+        self.path = path
         self.summary = (ast.get_docstring(tree) or "").partition("\n")[0]
         self.origins: dict[str, Path] = {}  # where its names from the package are defined
         self.imports: dict[str, tuple[str | None, str]] = {}  # other names: module and clause
@@ -107,7 +108,8 @@ class _Module:
         for statement in new.statements:
             places = [at for at, old in enumerate(self.statements) if old.binds == statement.binds]
             if not places:
-                raise ValueError(f"cannot bundle: there is no {sorted(statement.binds)} to replace")
+                names = sorted(statement.binds)
+                raise ValueError(f"cannot bundle: {self.path.name} has no {names} to replace")
             self.statements[places[-1]] = statement
         self.origins |= new.origins
         self.imports |= new.imports

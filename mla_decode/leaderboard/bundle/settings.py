@@ -69,7 +69,8 @@ def _read_row(given: Any, device: Device) -> SplitRow:
 
 def runs_if_installed(kernel: Kernel, problem: Problem) -> bool:
     """Whether the kernel can run this call, or could but for missing software."""
-    refusal = kernel.refusal(problem)
+    # aiter's `refusal` would import it, which is slow and can start a build.
+    refusal = getattr(kernel, "call_refusal", kernel.refusal)(problem)
     return refusal is None or isinstance(refusal, Missing)
 
 
