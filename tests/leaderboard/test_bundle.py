@@ -3,6 +3,7 @@
 import ast
 import functools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ def _full_table(device=contents.MI355X):
     return TuningTable(device, entries)
 
 
-# The arguments of `bundle`, and the kernels that the file then has.
+# The arguments of `bundle`, and a pattern of the kernels that the file then has.
 FORMS = {
     "default": ((None, None, None), "aiter gfx950 torch"),
     "aiter": ((None, "aiter", None), "aiter"),
@@ -53,7 +54,7 @@ FORMS = {
     "portable": ((None, "portable", None), "portable"),
     "torch": ((None, "torch", None), "torch"),
     "bf16": (("bf16", None, None), "gfx950 torch"),
-    "tuned": ((None, None, _full_table()), "aiter gfx950 portable"),
+    "tuned": ((None, None, _full_table()), "aiter gfx950 (portable|torch)"),  # as room allows
     "tuned-elsewhere": ((None, None, _full_table(Device("A100", "sm_80", 108))), "portable"),
 }
 MAIN_FORMS = "default", "aiter", "triton", "tuned"  # between them they have all the code
@@ -67,6 +68,10 @@ def _text(form):
     return bundler.bundle(*FORMS[form][0])
 
 
+def _kernels(submission):
+    return " ".join(dict.fromkeys(kernel.name for kernel in submission.KERNELS))
+
+
 def _code(text):
     return ast.dump(ast.parse(without_prose(text)))
 
@@ -77,7 +82,7 @@ def test_each_form_keeps_the_leaderboards_rules(form, load):
     assert text.startswith("#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n")
     assert "stream" not in text.lower() and "\t" not in text
     assert packed_size(text) <= MOST_PACKED_CHARACTERS - bundler.ROOM_FOR_EDITS
-    assert " ".join(dict.fromkeys(kernel.name for kernel in load(text).KERNELS)) == FORMS[form][1]
+    assert re.fullmatch(FORMS[form][1], _kernels(load(text)))
 
     tree = ast.parse(text)
     first_function = next(node for node in tree.body if isinstance(node, ast.FunctionDef))
@@ -102,6 +107,15 @@ def test_a_file_that_is_short_of_room_loses_only_prose_and_from_its_end(monkeypa
     assert packed_size(short) <= packed_size(whole) + 1_000 - bundler.ROOM_FOR_EDITS
     assert whole.startswith(before) and '"""Quantizes Q' in before and '"""' not in after
     assert _code(short) == _code(whole)
+
+
+def test_a_table_whose_winners_do_not_fit_loses_the_rarer_exact_kernel(load, monkeypatch):
+    room = packed_size(without_prose(_text("default"))) + bundler.ROOM_FOR_EDITS + 2_000
+    monkeypatch.setattr(bundler, "MOST_PACKED_CHARACTERS", room)
+    with pytest.warns(UserWarning, match=r"lacks 'portable'\. Each of the 6 rows"):
+        submission = load(bundler.bundle(*FORMS["tuned"][0]))
+    assert _kernels(submission) == "aiter gfx950 torch"
+    assert [row[2] for row in submission.SPLITS].count("gfx950") == 24
 
 
 def test_what_is_left_out_raises_and_a_method_that_is_needed_is_not_left_out(load, monkeypatch):

@@ -8,9 +8,11 @@
 
 import ast
 import bisect
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...kernels.interface import Kernel
 from ...runtime.tuning import Tuning
 from . import contents
 from .linker import Linker, Section, check_names
@@ -28,6 +30,10 @@ _PROSE_ENDS = (
 )
 
 
+def _has_room(text: str) -> bool:
+    return packed_size(text) <= MOST_PACKED_CHARACTERS - ROOM_FOR_EDITS
+
+
 def _fit(start: str, sections: Sequence[Section], end: str) -> str:
     """The whole file, in which as many sections keep their prose as there is room for."""
     described, bare = [], []
@@ -41,10 +47,8 @@ def _fit(start: str, sections: Sequence[Section], end: str) -> str:
         parts = [start, *described[:cut], *[_PROSE_ENDS] * bool(count), *bare[cut:], end]
         return "\n\n\n".join(parts)
 
-    def fits(count: int) -> bool:
-        return packed_size(with_bare(count)) <= MOST_PACKED_CHARACTERS - ROOM_FOR_EDITS
-
-    return with_bare(bisect.bisect_left(range(len(sections)), True, key=fits))
+    counts = range(len(sections))
+    return with_bare(bisect.bisect_left(counts, True, key=lambda n: _has_room(with_bare(n))))
 
 
 def _summary_line(summary: str) -> str:
@@ -57,18 +61,19 @@ def _check_methods(text: str) -> None:
         raise ValueError(f"cannot bundle: the file uses {needed}, which UNUSED_METHODS leaves out")
 
 
-def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> str:
-    """The text of the file. The arguments are its first settings, and decide its kernels."""
+def _write(
+    kv_format: str | None, backend: str | None, table: Tuning | None, allowed: Sequence[Kernel]
+) -> str:
+    """The text of a file that has no kernels but the `allowed` ones. It may be too large."""
     tuned_on = None if table is None else table._device
-    device, allowed = tuned_on or contents.MI355X, contents.kernels_of_backend(backend)
+    device, kernels = tuned_on or contents.MI355X, allowed
     rows = [] if table is None else tuned_rows(table, kv_format, allowed)
-    kernels = contents.choose_kernels(kv_format, backend, device, [row.kernel for row in rows])
+    if backend is None:
+        kernels = contents.choose_kernels(kv_format, allowed, device, [row.kernel for row in rows])
     if device.arch == "gfx950":
         rows += default_rows(kv_format or "fp8", kernels, device, rows)
-    start, end = (
-        opening(kv_format, backend, kernels, rows, tuned_on),
-        ending(device, bool(tuned_on)),
-    )
+    start = opening(kv_format, backend, kernels, rows, tuned_on)
+    end = ending(device, is_tuned=table is not None)
 
     def read(path: Path) -> str:
         if path == _ROOT:
@@ -76,10 +81,26 @@ def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> 
         source = path.read_text(encoding="utf-8")
         return without_type_hints(without_methods(source, contents.UNUSED_METHODS))
 
-    imports, sections = Linker(read, contents.replacements(kernels)).link(
-        _ROOT, contents.READING_ORDER
-    )
-    text = _fit(f"{start}\n{imports}", sections, f"# ---- The settings take effect ----\n\n{end}")
+    linker = Linker(read, contents.replacements(kernels))
+    imports, sections = linker.link(_ROOT, contents.READING_ORDER)
+    return _fit(f"{start}\n{imports}", sections, f"# ---- The settings take effect ----\n\n{end}")
+
+
+def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> str:
+    """The text of the file. The arguments are its first settings, and decide its kernels."""
+    allowed = contents.kernels_of_backend(backend)
+    if {kernel.name for kernel in allowed} == {"aiter"} and kv_format not in (None, "fp8"):
+        raise ValueError(f"backend {backend!r} needs format fp8, not {kv_format}")
+    text = _write(kv_format, backend, table, allowed)
+    named = [] if table is None else [row.kernel for row in tuned_rows(table, kv_format, allowed)]
+    if backend is None and "portable" in named and not _has_room(text):
+        spare = min("portable", "gfx950", key=named.count)
+        warnings.warn(
+            f"The leaderboard has no room for both exact kernels, so the file lacks {spare!r}. "
+            f"Each of the {named.count(spare)} rows that named it takes its next fastest kernel.",
+            stacklevel=2,
+        )
+        text = _write(kv_format, backend, table, [k for k in allowed if k.name != spare])
     check_names(text)
     _check_methods(text)
     check_upload(text)

@@ -9,7 +9,7 @@ from ...runtime.registry import KERNELS
 
 PACKAGE = Path(__file__).parents[2]
 MI355X = Device("AMD Instinct MI355X", "gfx950", 256)
-BUNDLED_KERNELS = "aiter", "gfx950", "portable", "torch"
+_BUNDLED_KERNELS = {"aiter", "gfx950", "portable", "torch"}
 
 # Modules and folders in the order of a call. Where room is short, the last lose their prose first.
 READING_ORDER = [
@@ -52,26 +52,23 @@ _REPLACED = {
 
 def kernels_of_backend(backend: str | None) -> list[Kernel]:
     """All that a file with this backend could carry, the preferred first."""
-    kernels = [k for k in KERNELS if k.name in BUNDLED_KERNELS and backend in (None, *k.backends)]
-    if not kernels:
+    names = {k.name for k in KERNELS if backend in (None, *k.backends)} & _BUNDLED_KERNELS
+    if not names:
         raise ValueError(f"backend {backend!r} has no kernel for the leaderboard's GPU, AMD's")
-    return kernels
+    return [kernel for kernel in KERNELS if kernel.name in names]  # aiter comes in both its forms
 
 
 def choose_kernels(
-    kv_format: str | None, backend: str | None, device: Device, tuned: Collection[str]
+    kv_format: str | None, allowed: Sequence[Kernel], device: Device, tuned: Collection[str]
 ) -> list[Kernel]:
-    """Those of the backend. Without one: what the package takes on `device`, and the `tuned`."""
-    names = {kernel.name for kernel in kernels_of_backend(backend)}
-    if backend is None:
-        names = {"gfx950" if device.arch == "gfx950" else "portable", *tuned}
-        if device.arch == "gfx950" and kv_format in (None, "fp8"):
-            names.add("aiter")
-        if "portable" not in names or not device.is_gpu:  # one kernel has to take any call
-            names.add("torch")
-    elif names == {"aiter"} and kv_format not in (None, "fp8"):
-        raise ValueError(f"backend {backend!r} needs format fp8, not {kv_format}")
-    return [kernel for kernel in KERNELS if kernel.name in names]
+    """For a file without a backend: what the package takes on `device`, and the `tuned` kernels."""
+    has_gfx950 = device.arch == "gfx950" and any(kernel.name == "gfx950" for kernel in allowed)
+    names = {"gfx950" if has_gfx950 else "portable", *tuned}
+    if device.arch == "gfx950" and kv_format in (None, "fp8"):
+        names.add("aiter")
+    if "portable" not in names or not device.is_gpu:  # one kernel has to take any call
+        names.add("torch")
+    return [kernel for kernel in allowed if kernel.name in names]
 
 
 def _registry(kernels: Sequence[Kernel]) -> str:
