@@ -563,6 +563,20 @@ def test_the_checked_step_refuses_other_attention(change, message, dtype, monkey
         generate(model, prompts())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_checked_step_allows_for_the_rounding_of_large_scores(dtype):
+    """Tokens that are nearly alike have near ties among scores of hundreds of nats."""
+    model = build(attention="eager", num_hidden_layers=1)
+    [layer] = latent_layers(model)
+    layer.q_b_proj.weight.view(4, 192, 64)[:, :128] *= 1000
+    layer.kv_a_proj_with_mqa.register_forward_hook(lambda _, x, out: out / 500 + 1)
+    value_weights = layer.kv_b_proj.weight.view(4, 256, 512)[:, 128:]
+    value_weights -= value_weights.mean(2, keepdim=True)
+    enable(model.to(dtype))
+    filled(model, tokens(0, 16))
+    assert layer.forward.is_checked
+
+
 # A `kv_b_proj` that is not its `weight`.
 
 

@@ -28,8 +28,9 @@ def commit(layer: Any, room: Room) -> None:
     """Lengthen the layer by the tokens that have been written into `room`."""
     if not layer.is_initialized:
         layer.lazy_initialization(room.keys, room.values)
-    if type(layer).update is not _guarded_update:
-        layer.__class__ = _guarded(type(layer))
+    layer_class: Any = type(layer)
+    if layer_class.update is not _guarded_update:
+        layer.__class__ = _guarded(layer_class)
     layer.keys, layer.values = room.keys, room.values
 
 

@@ -23,11 +23,13 @@ class _CannotTell(Exception):
     """This call takes the layer's own attention anyway, so it shows nothing about ours."""
 
 
-def _tolerance(layer: Any, dtype: torch.dtype) -> float:
-    """On a trained model's scores, rounding alone gives 0.001 in fp32 and 0.01 in bf16."""
+def _tolerance(layer: Any, dtype: torch.dtype, largest_score: float) -> float:
+    """On a small trained model, rounding alone gives 0.001 in fp32 and 0.01 in bf16."""
+    tolerance = 0.1 if dtype.itemsize < 4 else 0.01
     if is_quantized(layer):
-        return 0.2  # it may round its activations to 8 bits too
-    return 0.1 if dtype.itemsize < 4 else 0.01
+        tolerance = 0.2  # it may round its activations to 8 bits too
+    # A score that is off by d changes its weight by that share.
+    return tolerance + largest_score * (2**-8 if dtype == torch.bfloat16 else 2**-11)
 
 
 def _scratch_cache(cache: Any, index: int) -> Any:
@@ -45,8 +47,11 @@ def _extend(cache: Any, index: int, latent: torch.Tensor, rope: torch.Tensor) ->
     return Context.extend(cache, index, cache_format, (latent, rope), None, backend="torch")
 
 
-def _require_plain_expansion(layer: Any, context: Context) -> None:
-    """`expand_kv` must split `kv_b_proj`'s output among the heads, and append RoPE to each key."""
+def _require_plain_expansion(layer: Any, context: Context) -> torch.Tensor:
+    """`expand_kv` must split `kv_b_proj`'s output among the heads, and append RoPE to each key.
+
+    Returns the checked tokens' keys.
+    """
     latent, rope = (part[:, :, -_CHECKED_TOKENS:] for part in (context.latent, context.rope))
     keys, values = layer.expand_kv(latent, rope)
     heads = layer.kv_b_proj(latent)[:, 0].unflatten(2, (keys.shape[1], -1)).transpose(1, 2)
@@ -56,6 +61,7 @@ def _require_plain_expansion(layer: Any, context: Context) -> None:
     expected = torch.cat([plain, rope, plain_values], 3).float()
     if (found - expected).norm() > 2e-3 * expected.norm():
         raise ValueError("its expand_kv does more than apply kv_b_proj")
+    return keys
 
 
 class CheckedStep(Call):
@@ -65,6 +71,8 @@ class CheckedStep(Call):
         super().__init__(layer, projection, _scratch_cache(cache, layer.layer_idx), None)
         self._result: torch.Tensor | Exception = _CannotTell()
         self._sees_keys: Any = None  # (batch, checked tokens)
+        self._keys: Any = None  # of the checked tokens
+        self._largest_score = 0.0  # among them
 
     @torch.no_grad()
     def try_ours(self, arguments: Any, keywords: dict[str, Any], cache_keyword: str) -> None:
@@ -89,7 +97,7 @@ class CheckedStep(Call):
             raise ValueError(f"{refusal}: in a checked step, {ours}") from ours
         expected = self._checked_rows(output)
         error = float((ours.float() - expected.float()).norm() / expected.float().norm())
-        limit = _tolerance(self._target, expected.dtype)
+        limit = _tolerance(self._target, expected.dtype, self._largest_score)
         if error > limit:
             raise ValueError(f"{refusal}: a checked step was off by {error:.2g} of its output")
         return error <= limit  # it is NaN if every token was padding
@@ -109,7 +117,7 @@ class CheckedStep(Call):
         if not isinstance(latent, Context):  # the layer has yet to cache them, or never will
             context = _extend(transformers.DynamicCache(), 0, latent, rope)
         super().expand_kv(context, context)
-        _require_plain_expansion(self._target, context)
+        self._keys = _require_plain_expansion(self._target, context)
         return context, context
 
     def _expand_context(self, context: Context) -> tuple[Any, Any]:
@@ -123,5 +131,7 @@ class CheckedStep(Call):
     ) -> torch.Tensor:
         self._sees_keys = (addressing.indices >= 0).any(1).view(len(query), -1)
         last = query[:, :, -_CHECKED_TOKENS:]
+        scores = last.float() @ self._keys.float().mT * options["scaling"]
+        self._largest_score = float(scores.nan_to_num(0).abs().max())
         out = attend(last, context, self._matrix, addressing, **options, backend="torch")
         return torch.nn.functional.pad(out, (0, 0, 0, 0, query.shape[2] - last.shape[2], 0))

@@ -70,9 +70,10 @@ def measure_cache_format(model: Any, input_ids: torch.Tensor, *, cache_format: s
     predictions = input_ids.shape[1] - 1
     starts = list(range(_PROMPT_TOKENS, predictions, _STEP_TOKENS))
     totals = torch.zeros(3, dtype=torch.float64, device="cpu")  # in the order of `CacheCost`
+    device = "cpu" if model.device.type == "meta" else model.device  # its start is offloaded
     installed = remove(model)
     try:
-        for ids in input_ids.to(model.device, torch.int64):
+        for ids in input_ids.to(device, torch.int64):
             cache, stock_cache = (
                 {keyword: transformers.DynamicCache(config=model.config)} for _ in range(2)
             )

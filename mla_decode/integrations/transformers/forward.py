@@ -124,7 +124,7 @@ class LatentForward:
         check = None
         if _cached_tokens(cache, layer.layer_idx):
             _require_plain_step(layer, keywords)
-        elif not self.is_checked and self._can_check(cache, hidden.shape[1], keywords):
+        elif not self.is_checked and self._can_check(cache, hidden.shape[1], arguments, keywords):
             check = CheckedStep(layer, self.projection, cache)
             check.try_ours(arguments, keywords, keyword)
         call = Call(layer, self.projection, cache, self.cache_format)
@@ -139,11 +139,11 @@ class LatentForward:
             return _NoGradient.apply(output[0], *sources), *output[1:]
         return output
 
-    def _can_check(self, cache: Any, count: int, keywords: dict[str, Any]) -> bool:
+    def _can_check(self, cache: Any, count: int, arguments: Any, keywords: dict[str, Any]) -> bool:
         """Whether this is a prompt, and one that uses nothing that a step may not."""
         return not (
             any(_cached_tokens(cache, index) > count for index in range(len(cache.layers)))
             or self.layer.training
             or any(keywords.get(name) is not None for name in SCORE_KEYWORDS)
-            or mask_refusal(keywords.get("attention_mask"))
+            or any(map(mask_refusal, [*arguments, keywords.get("attention_mask")]))
         )

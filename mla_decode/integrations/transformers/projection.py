@@ -41,7 +41,7 @@ def _is_library_hook(hook: Any) -> bool:
 def _is_bare_linear(module: Any) -> bool:
     if type(module) is not torch.nn.Linear:
         return False
-    forward = module.forward
+    forward: Any = module.forward
     if (  # a `device_map` wraps every module, but only to move its input
         getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks"
         and type(module._hf_hook).__name__ == "AlignDevicesHook"
