@@ -1,7 +1,8 @@
 """Every feature where a small call never takes it.
 
 That is beyond the first Q block, beyond the sequences that one scan of the lengths reads, and in a
-program's later splits. Each test runs a few forms, which between them have every feature.
+program's later splits. Each test runs a few forms. Every feature is on in one of them, and off in
+another.
 """
 
 import pytest
@@ -16,6 +17,7 @@ HEADS = 136 if GPU.is_gpu else 40
 TOKENS = 300 if GPU.is_gpu else 40 if INTERPRETED else 135
 
 FORMS = {
+    "bare": Form("fp8", 576, "contiguous", causal=False, ragged=False, lse=False),
     "paged": Form(
         "fp8", 576, "paged", sink=True, q_pair=True, out=torch.float32, strides="aligned"
     ),

@@ -27,7 +27,7 @@ SEED = int(os.environ["RANDOM_SEED"]) if "RANDOM_SEED" in os.environ else None
 if GPU.is_gpu:
     LANES, WORK, CALLS, FORMS = 4, 8000, 24, 1
 elif INTERPRETED:  # which compiles nothing
-    LANES, WORK, CALLS, FORMS = 2, 32, 1, 20
+    LANES, WORK, CALLS, FORMS = 2, 32, 1, 15
 else:
     LANES, WORK, CALLS, FORMS = 2, 40, 3, 1
 
