@@ -12,6 +12,8 @@ import torch
 from .. import __version__
 from ..core.device import default_device
 from ..leaderboard.bundle import bundle
+from ..leaderboard.bundle.contents import kernels_of_backend
+from ..leaderboard.bundle.rows import tuned_rows
 from ..leaderboard.task import TASK_FORMATS
 from ..runtime.registry import BACKENDS
 from ..runtime.table_file import TuningTable
@@ -21,7 +23,7 @@ from .info import info
 from .tune import tune
 from .validate import suites, validate
 from .values import STDOUT, count, output_path, word, write_output
-from .workload import default_shapes
+from .workload import default_shapes, progress
 
 _Command = Callable[[argparse.Namespace], int]
 _SMALL_SHAPE = 4, 1024
@@ -128,6 +130,8 @@ def _bundle(options: argparse.Namespace) -> int:
     table = _load_table(options.table, options.output)
     text = bundle(options.format, options.backend, table)
     write_output(options.output, text)
+    if table and not tuned_rows(table, options.format, kernels_of_backend(options.backend)):
+        progress("Ignoring the entries of --table: none is for this task, format and backend.")
     with contextlib.redirect_stdout(sys.stderr if options.output == STDOUT else sys.stdout):
         print(f"Wrote {options.output}, {len(text.encode())} bytes.")
         if table is not None:

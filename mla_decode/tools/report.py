@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..kernels.fallback import Missing
 from .workload import EXACT_LIMIT, INEXACT_LIMIT, SCORE_KINDS, Case
 
 _METHOD = f"""\
@@ -85,7 +86,10 @@ class Report:
         if self.done < self.planned:
             state = f"UNFINISHED after {self.done} of {self.planned}"
         verdicts = "ok", "inexact", "wrong", "crashed", "refused"
-        return f"{state}: {', '.join(f'{counts[verdict]} {verdict}' for verdict in verdicts)}."
+        summary = f"{state}: {', '.join(f'{counts[verdict]} {verdict}' for verdict in verdicts)}."
+        if unchecked := {o.backend for o in self._outcomes if isinstance(o.detail, Missing)}:
+            summary += f" Not checked, for want of software: {', '.join(sorted(unchecked))}."
+        return summary
 
     def markdown(self) -> str:
         parts = ["# mla-decode validate", self.summary(), f"```text\n{self._setup}\n```", _METHOD]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ..core.device import describe_device
+from ..kernels.common.split_kv import installed_triton_refusal
 
 
 def microseconds(call: Callable[[], object], device: torch.device) -> float:
@@ -29,9 +30,9 @@ def microseconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def read_microseconds(size: int, device: torch.device) -> float:
-    """The time to read `size` bytes and do nothing with them."""
+    """The time to read `size` bytes and do nothing with them; without Triton, to find their max."""
     words = torch.empty(-(-size // 64) * 16, dtype=torch.int32, device=device).random_()
-    if device.type != "cuda":
+    if device.type != "cuda" or installed_triton_refusal():
         return microseconds(words.max, device)
     from .read_floor import readers
 

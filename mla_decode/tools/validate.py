@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
+from ..kernels.fallback import Missing
 from ..leaderboard.inputs import BENCHMARK_SHAPES
 from ..leaderboard.task import TASK_FORMATS
 from ..runtime.dispatch import choose
-from ..runtime.registry import BACKENDS
+from ..runtime.registry import BACKENDS, KERNELS
 from .info import describe_setup
 from .isolation import Crash, Worker
 from .report import Outcome, Report
@@ -58,6 +59,7 @@ def suites(shapes: Sequence[tuple[int, int]]) -> dict[str, list[Case]]:
 
 @functools.lru_cache(maxsize=1)  # backends follow each other on one case
 def _workloads(case: Case, device: torch.device) -> dict[str, Workload]:
+    _workloads.cache_clear()  # frees the last case's memory before this one's is taken
     return {scores: Workload(case, device, scores) for scores in SCORE_KINDS}
 
 
@@ -68,7 +70,10 @@ def measure(case: Case, device: torch.device, backend: str, timed: bool) -> Outc
     try:
         kernel, config = choose(problem, None)
     except ValueError as error:
-        return Outcome(case, backend, "refused", detail=str(error).partition(": ")[2])
+        causes = [kernel.refusal(problem) for kernel in KERNELS if backend in kernel.backends]
+        missing = [cause for cause in causes if isinstance(cause, Missing)]
+        cause = missing[0] if missing else str(error).partition(": ")[2]
+        return Outcome(case, backend, "refused", detail=cause)
     errors = {scores: work.error(backend=backend) for scores, work in works.items()}
     exact = kernel.is_exact(config)
     if not within_limits(errors, exact):

@@ -103,6 +103,15 @@ def test_tune_names_an_arithmetic_that_it_cannot_try(two_candidates, tmp_path, c
     assert "Ignoring --allow native-fp8" in capsys.readouterr().err
 
 
+def test_bundle_names_a_table_that_it_has_no_use_for(two_candidates, tmp_path, capsys):
+    table = str(tmp_path / "t.json")
+    assert main([*TUNE, table]) == 0
+    for kv_format, ignored in ("bf16", False), ("mxfp4", True):
+        flags = ["--format", kv_format, "--backend", "portable", "--table", table]
+        assert main(["bundle", *flags, "-o", "-"]) == 0
+        assert ("Ignoring the entries of --table" in capsys.readouterr().err) == ignored
+
+
 def test_a_dash_is_standard_output(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["bench", "--shape", "1x9", "--json", "-"]) == 0

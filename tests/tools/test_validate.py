@@ -1,6 +1,7 @@
 """`mla-decode validate`."""
 
 import os
+import pickle
 import signal
 import time
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from mla_decode import custom_kernel
+from mla_decode.kernels.fallback import Missing
 from mla_decode.runtime.registry import KERNELS
 from mla_decode.tools import cli, validate, workload
 from mla_decode.tools.isolation import Crash, Worker
@@ -84,6 +86,15 @@ def test_a_run_that_checks_nothing_fails(monkeypatch, capsys):
     assert validate.validate(cases, DEVICE, "aiter", 600, cli.STDOUT) == 1
     report = capsys.readouterr().out
     assert "- aiter, 1 x: it needs a " in report and "needs about" in report
+
+
+def test_the_summary_names_a_backend_whose_software_is_missing(monkeypatch):
+    report = Report("", 2)
+    monkeypatch.setattr(KERNELS[-1], "refusal", lambda problem: Missing("a library is absent"))
+    for backend in "aiter", "torch":
+        outcome = validate.measure(Case(1, 9, "bf16"), DEVICE, backend, False)
+        report.add("Calls", pickle.loads(pickle.dumps(outcome)))  # as from the child process
+    assert report.summary().endswith("Not checked, for want of software: torch.")
 
 
 def test_an_interrupted_run_leaves_its_report(monkeypatch, tmp_path):
