@@ -1,9 +1,9 @@
 """Exact decode for DeepSeek's multi-head latent attention.
 
-The names below and the module `mla_decode.flash_mla` are public. All else may change.
+The names below are public, with those of the three modules among them. All else may change.
 """
 
-from . import flash_mla
+from . import deep_gemm, flash_mla, indexer
 from .api.compiling import warmup
 from .api.conversions import dequantize, quantize_fp8, quantize_mxfp4, quantize_packed
 from .api.decoding import decode
@@ -34,9 +34,11 @@ __all__ = [
     "TuningTable",
     "custom_kernel",
     "decode",
+    "deep_gemm",
     "dequantize",
     "flash_mla",
     "generate_input",
+    "indexer",
     "merge_shards",
     "quantize_fp8",
     "quantize_mxfp4",

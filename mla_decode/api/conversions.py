@@ -23,7 +23,7 @@ from .writing import write_cache
 _ROWS_AT_ONCE = 2**15  # bounds the temporaries
 
 
-def _rows_of(values: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
+def rows_of(values: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
     meta = meta_of("values", values)
     require_meta(meta, VALUE_DTYPES, meta.device)
     if len(meta.shape) < 2 or meta.shape[-1] not in widths:
@@ -51,7 +51,7 @@ _find_scale_op = graph_op("find_scale", _find_scale)
 
 
 @torch.compiler.assume_constant_result
-def _own_fp8(device: torch.device) -> torch.dtype:
+def own_fp8(device: torch.device) -> torch.dtype:
     return describe_device(device).fp8_dtype
 
 
@@ -66,8 +66,8 @@ def quantize_fp8(
     The default `scale` maps the largest finite magnitude to fp8's largest. The default `dtype` is
     the device's own: e4m3fnuz on MI300, e4m3fn elsewhere.
     """
-    rows = _rows_of(values, tuple(GEOMETRIES))
-    dtype = _own_fp8(values.device) if dtype is None else dtype
+    rows = rows_of(values, tuple(GEOMETRIES))
+    dtype = own_fp8(values.device) if dtype is None else dtype
     data = rows.new_empty(rows.shape, dtype=torch.uint8)
     if scale is None:
         scale = rows.new_empty(1, dtype=torch.float32)
@@ -84,7 +84,7 @@ def quantize_mxfp4(values: torch.Tensor, *, padded: bool = False) -> Mxfp4Cache:
     leaderboard gives them: in torch's fp4 and E8M0 dtypes, with scales in 24 columns and a multiple
     of 256 rows.
     """
-    rows = _rows_of(values, (MXFP4.key_width,))
+    rows = rows_of(values, (MXFP4.key_width,))
     count = rows.shape[0]
     data = rows.new_empty((count, MXFP4.row_bytes), dtype=torch.uint8)
     scales = data.new_zeros(((count + 255) // 256 * 256, 24) if padded else (count, 18))
@@ -128,7 +128,7 @@ def quantize_packed(values: torch.Tensor, layout: str) -> PackedCache:
     bring a warning.
     """
     cache_format = packed_format(layout)
-    rows = _rows_of(values, (cache_format.key_width,))
+    rows = rows_of(values, (cache_format.key_width,))
     shape = (*values.shape[:-1], cache_format.data_width)
     size, row = math.prod(shape[1:]), cache_format.row_bytes
     pages = rows.new_zeros((shape[0], (size + row - 1) // row * row), dtype=torch.uint8)

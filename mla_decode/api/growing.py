@@ -8,7 +8,14 @@ import torch
 
 from ..core.tensor_meta import INDEX_DTYPES, MOST_ITEMS
 from ..formats.base import CacheParts
+from ..formats.catalog import FORMATS
+from ..formats.index import INDEX_FORMATS
 from ..problem.call import Operands, Options
+
+# The widths of caches whose rows are not tokens, and which cannot grow.
+_WITH_SCALES_IN_PAGES = {
+    f.data_width for f in (*FORMATS, *INDEX_FORMATS) if f.scale_place == "page"
+}
 
 
 def holds_sequences(data: torch.Tensor) -> bool:
@@ -30,7 +37,9 @@ class FlatCache:
     @classmethod
     def of(cls, kind: str | None, data: torch.Tensor, scales: object) -> "FlatCache | None":
         """None if the cache needs no such view, or has none. Its usual checks then apply."""
-        if kind == "v4" or not holds_sequences(data) or data.shape[2:-1] not in ((), (1,)):
+        if not holds_sequences(data) or data.shape[2:-1] not in ((), (1,)):
+            return None
+        if data.shape[-1] in _WITH_SCALES_IN_PAGES:
             return None
         if not (scales is None or isinstance(scales, torch.Tensor)):
             return None

@@ -69,7 +69,7 @@ def _check_scales_apart(variant: WriteVariant, data: torch.Tensor, scales: torch
             raise ValueError("cache scale must not share memory with cache data")
 
 
-def _write(
+def write_parts(
     cache: CacheParts,
     tokens: torch.Tensor,
     rope: torch.Tensor | None,
@@ -107,7 +107,7 @@ def _write(
 def _write_into(
     written: list[torch.Tensor], kind: str, scale: Any, factor: Any, *rest: Any
 ) -> None:
-    _write(CacheParts(kind, written[0], written[1] if written[1:] else scale, factor), *rest)
+    write_parts(CacheParts(kind, written[0], written[1] if written[1:] else scale, factor), *rest)
 
 
 _write_op = graph_op("write_cache", _write_into)
@@ -138,7 +138,7 @@ def write_cache(
     parts = cache_parts("cache", cache)
     rest = *split_pair("tokens", tokens), slots, bool(check_indices), backend
     if not torch.compiler.is_compiling():
-        _write(parts, *rest)
+        write_parts(parts, *rest)
     elif parts.kind == "mxfp4":
         written = [parts.data, require_tensor("cache scale", parts.scale)]
         _write_op(written, parts.kind, None, None, *rest)

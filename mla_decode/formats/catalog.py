@@ -5,13 +5,14 @@ import torch
 from ..core.device import describe_device
 from ..core.tensor_meta import TensorMeta, require_meta, shape_error
 from .base import CacheFormat, CacheParts
+from .index import INDEX_FORMATS
 from .mxfp4 import MXFP4, Mxfp4Cache
 from .packed import PACKED_FORMATS, PackedCache
 from .plain import PLAIN_FORMATS, DenseCache, Fp8Cache
 
 Cache = DenseCache | Fp8Cache | Mxfp4Cache | PackedCache
 _CACHE_TYPES = DenseCache, Fp8Cache, Mxfp4Cache, PackedCache
-FORMATS = (*PLAIN_FORMATS, MXFP4, *PACKED_FORMATS)
+FORMATS = (*PLAIN_FORMATS, MXFP4, *PACKED_FORMATS)  # those that can be attended to
 
 
 def cache_parts(name: str, cache: Cache) -> CacheParts:
@@ -32,7 +33,7 @@ def format_named(name: str, key_width: int | None = None) -> CacheFormat:
 
 
 def identify_format(kind: str, data: TensorMeta, device: torch.device) -> CacheFormat:
-    formats = [f for f in FORMATS if kind in (f.kind, f.name)]
+    formats = [f for f in (*FORMATS, *INDEX_FORMATS) if kind in (f.kind, f.name)]
     require_meta(data, tuple(dict.fromkeys(d for f in formats for d in f.dtypes)), device)
     formats = [f for f in formats if data.dtype in f.dtypes]
     shape = data.shape

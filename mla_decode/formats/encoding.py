@@ -36,6 +36,8 @@ def _choose_scales(largest: torch.Tensor, section: Section) -> tuple[torch.Tenso
             exponents = (((bits + 0x200000) >> 23) - 2).clamp_(0, 253)
         case "e4m3", "e8m0" | "fp32":  # in (224, 448], by a power of two that every reader takes
             exponents = (((bits + 0x1FFFFF) >> 23) - 8).clamp_(1, 253)
+        case "e4m3fnuz", "fp32":  # in (112, 224]
+            exponents = (((bits + 0x1FFFFF) >> 23) - 7).clamp_(1, 253)
         case _:
             raise ValueError(f"there is no rule for choosing the scales of {section}")
     stored = exponents.where(finite, 255).to(torch.uint8)

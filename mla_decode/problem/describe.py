@@ -113,7 +113,7 @@ def _present(meta: TensorMeta | None, name: str) -> TensorMeta:
     return meta
 
 
-def _row_strides(meta: TensorMeta) -> tuple[tuple[int, int], bool]:
+def row_strides(meta: TensorMeta) -> tuple[tuple[int, int], bool]:
     """Strides of (tokens, heads, width), 0 if never taken; and whether all rows are aligned."""
     shape, strides = meta.shape, meta.strides
     token, head = strides[0] if shape[0] > 1 else 0, strides[1] if shape[1] > 1 else 0
@@ -259,15 +259,15 @@ def describe(prints: tuple[Any, ...], options: Options, has_factors: tuple[bool,
     if metas.q_scale is not None:
         _check_vector(metas.q_scale, (torch.float32,), 1, q)
 
-    q_strides, q_aligned = _row_strides(q)
+    q_strides, q_aligned = row_strides(q)
     rope_strides = q_strides
     if metas.q_rope is not None:
-        rope_strides, rope_aligned = _row_strides(metas.q_rope)
+        rope_strides, rope_aligned = row_strides(metas.q_rope)
         q_aligned &= rope_aligned
     out_strides, out_aligned = (heads * kv.format.value_width, kv.format.value_width), True
     if metas.out is not None:
         _check_out(metas.out, q, kv.format.value_width)
-        out_strides, out_aligned = _row_strides(metas.out)
+        out_strides, out_aligned = row_strides(metas.out)
 
     causal = options.causal and options.addressing != "topk"
     dtypes = [fields and fields[2] for fields in prints]

@@ -13,12 +13,12 @@ def refuse_first(name: str, values: torch.Tensor, wrong: torch.Tensor, cause: st
         raise ValueError(f"{name}{where} is {values[tuple(where)].item()}, {cause}")
 
 
-def _check_range(name: str, values: torch.Tensor, limit: int, what: str) -> None:
+def check_range(name: str, values: torch.Tensor, limit: int, what: str) -> None:
     refuse_first(name, values, (values < 0) | (values > limit), f"outside the {limit} {what}")
 
 
 def _check_indptr(name: str, indptr: torch.Tensor, limit: int, what: str) -> None:
-    _check_range(name, indptr, limit, what)
+    check_range(name, indptr, limit, what)
     falls = indptr.diff(prepend=indptr[:1]) < 0
     refuse_first(name, indptr, falls, "less than the value before it")
 
@@ -28,7 +28,7 @@ def _check_topk(
 ) -> None:
     wrong = indices >= sizes.slots
     if lengths is not None:
-        _check_range(f"{name} lengths", lengths, sizes.capacity, "indices in a row")
+        check_range(f"{name} lengths", lengths, sizes.capacity, "indices in a row")
         entries = torch.arange(sizes.capacity, device=indices.device)
         wrong &= entries < lengths.view(-1, *[1] * (indices.dim() - 1))
     refuse_first(f"{name} indices", indices, wrong, f"outside the cache's {sizes.slots} slots")
@@ -62,7 +62,7 @@ def check_index_values(problem: Problem, operands: Operands) -> None:
         wrong = (entries >= extents[0]) & (entries < extents[-1]) & (indices >= sizes.slots)
         refuse_first("kv_indices", indices, wrong, f"outside the cache's {sizes.slots} slots")
     elif addressing == "paged":
-        _check_range("lengths", extents, sizes.capacity, "tokens that a row of the table spans")
+        check_range("lengths", extents, sizes.capacity, "tokens that a row of the table spans")
         firsts, pages = torch.arange(0, sizes.capacity, page_size), sizes.slots // page_size
         wrong = (firsts.to(extents.device) < extents[:, None]) & (
             (indices < 0) | (indices >= pages)

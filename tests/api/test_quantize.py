@@ -59,6 +59,7 @@ def test_what_is_not_finite_stays_local():
     assert restored[[0, 2]].tolist() == pytest.approx([2, 2]) and restored.isnan().sum() == 1
 
 
+@pytest.mark.filterwarnings("ignore:the largest of values")
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("kv_format", FORMATS + PACKED_FORMATS)

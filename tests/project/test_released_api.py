@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 RELEASED = json.loads((Path(__file__).with_name("released_api.json")).read_text())
 LAYERS = [
     "core", "formats", "problem", "kernels", "runtime", "api", "leaderboard", "reference",
-    "flash_mla", "tools", "__init__", "__main__", "integrations",
+    "flash_mla", "indexer", "deep_gemm", "tools", "__init__", "__main__", "integrations",
 ]  # fmt: skip
 
 

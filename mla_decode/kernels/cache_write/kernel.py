@@ -30,7 +30,8 @@ def _choose_scales(largest: tl.tensor, C: tl.constexpr) -> tuple:
         if C.encoding == "e2m1":
             exponents = tl.maximum(((largest + 0x200000) >> 23) - 2, 0)
         else:
-            exponents = tl.maximum(((largest + 0x1FFFFF) >> 23) - 8, 1)
+            TOP: tl.constexpr = 7 if C.encoding == "e4m3fnuz" else 8  # its largest code's exponent
+            exponents = tl.maximum(((largest + 0x1FFFFF) >> 23) - TOP, 1)
         scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
         if C.scale_encoding == "fp32":
             stored = tl.where(finite, exponents << 23, 0x7FC00000).to(tl.float32, bitcast=True)

@@ -1,0 +1,299 @@
+"""The scoring kernel: `scale[t] * sum over h of weight[r, h] * max(0, q[r, h] . key[t])`.
+
+An *item* is up to `block_tokens` query tokens of one sequence, which share each tile of keys. A row
+of the grid serves a group of up to 128 items. Each of its programs reads all their lengths, and
+works out which item it helps with: an item gets programs in proportion to its tiles, and they take
+those in turn. So there is no schedule, and one long sequence among short ones fills the GPU.
+
+Keys are the rows of the product. A key's NaN therefore stays in its own scores, and the sum over
+heads needs little exchange between threads.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ...formats.index import INDEX_WIDTH
+from ..common.softmax import normalizer
+from ..portable.loaders import code_type, widen_fp8
+from ..triton_compat import INTERPRETED
+
+GROUP_ITEMS = 128
+_GROUP, _WIDTH = tl.constexpr(GROUP_ITEMS), tl.constexpr(INDEX_WIDTH)
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_NOWHERE = tl.constexpr(2**30)  # no position is larger
+
+
+class ScoreSpec(NamedTuple):
+    """`S`, the one compile-time argument. Nothing here varies with lengths or batch."""
+
+    encoding: str  # of the keys
+    q_encoding: str
+    fp8_products: bool
+    page_size: int  # 0 if it is given at run time
+    token_stride: int  # in bytes, as are all strides of the keys and scales
+    scale_token_stride: int  # 0 if there are no scales
+    keys_aligned: bool  # whether every key starts on a multiple of 16 bytes
+    q_aligned: bool
+    heads: int
+    one_block: bool  # whether each sequence is one item, which spares some divisions
+    block_n: int
+    block_tokens: int
+    block_heads: int
+    stages: int
+    early_launch: bool
+    arch: str
+    nvidia: bool
+
+
+class ScoreQueries(NamedTuple):
+    q: Any
+    weights: Any
+    token_stride: Any
+    head_stride: Any
+    weight_stride: Any
+
+
+class ScoreKeys(NamedTuple):
+    data: Any
+    scales: Any  # `data` again, if they lie in its pages
+    table: Any
+    pages: Any
+    page_size: Any
+    page_stride: Any
+    scale_page_stride: Any
+    scale_start: Any
+    table_stride: Any
+
+
+class ScoreBounds(NamedTuple):
+    """What each query token sees, in the words of `ScoreProblem`."""
+
+    starts: Any
+    ends: Any
+    sequence_stride: Any
+    token_stride: Any
+    causal: Any  # 0 or 1
+    by_slot: Any  # 0 or 1: whether a key's column is its slot, and not its place in the span
+    sequences: Any
+    q_len: Any
+    capacity: Any
+    width: Any
+
+
+@triton.jit
+def _load_position(pointers: tl.tensor, wanted: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(pointers, wanted, 0), 0), capacity).to(tl.int32)
+
+
+@triton.jit
+def _seen_positions(bounds: ScoreBounds, sequence: tl.tensor, token: tl.tensor) -> tuple:
+    """Where each query token's positions start and stop, and the position of its first column."""
+    real = (sequence < bounds.sequences) & (token < bounds.q_len)
+    ends = bounds.ends + sequence * bounds.sequence_stride + token * bounds.token_stride
+    stop = _load_position(ends, real, bounds.capacity) - bounds.causal * (bounds.q_len - 1 - token)
+    start = stop * 0
+    if bounds.starts is not None:
+        start = _load_position(bounds.starts + token, real, bounds.capacity)
+    origin = start * (1 - bounds.by_slot)
+    stop = origin + tl.minimum(stop - origin, bounds.width)
+    empty = ~real | (stop <= start)
+    return tl.where(empty, _NOWHERE, start), tl.where(empty, 0, stop), origin
+
+
+@triton.jit
+def _count_blocks(bounds: ScoreBounds, S: tl.constexpr) -> tl.tensor:
+    """The items in a sequence."""
+    return 1 if S.one_block else tl.cdiv(bounds.q_len, S.block_tokens)
+
+
+@triton.jit
+def _seen_tiles(bounds: ScoreBounds, items: tl.tensor, S: tl.constexpr) -> tuple:
+    """The first tile that any of each item's query tokens sees, and the tile after the last."""
+    blocks = _count_blocks(bounds, S)
+    first_tile, stop_tile = items * 0 + _NOWHERE // S.block_n, items * 0
+    for token in tl.static_range(S.block_tokens):
+        tokens = items % blocks * S.block_tokens + token
+        start, stop, _ = _seen_positions(bounds, items // blocks, tokens)
+        first_tile = tl.minimum(first_tile, start // S.block_n)
+        stop_tile = tl.maximum(stop_tile, (stop + (S.block_n - 1)) // S.block_n)
+    return first_tile, stop_tile
+
+
+@triton.jit
+def _find_turn(bounds: ScoreBounds, all_items: tl.tensor, S: tl.constexpr) -> tuple:
+    """This program's item, its place among that item's programs, and their number.
+
+    Each item has one program, and the spare ones are dealt out by the running sum of tiles. A
+    program that is left over finds the number to be 0.
+    """
+    group, groups, places = tl.program_id(1), tl.num_programs(1), tl.arange(0, _GROUP)
+    items = places * groups + group
+    first_tile, stop_tile = _seen_tiles(bounds, items, S)
+    tiles = tl.minimum(tl.maximum(stop_tile - first_tile, 0), 2**23)  # so that their sum fits
+    spare = tl.num_programs(0) - tl.cdiv(all_items - group, groups)
+    spare_per_tile = spare / tl.maximum(tl.sum(tiles, 0), 1).to(tl.float32)
+    running = tl.cumsum(tiles, 0)
+    first_program = places + ((running - tiles) * spare_per_tile).to(tl.int32)
+    turns = places + 1 + (running * spare_per_tile).to(tl.int32) - first_program
+    turn = tl.program_id(0) - first_program
+    mine = (turn >= 0) & (turn < turns)
+    # The three numbers go through one reduction, as each would take two barriers.
+    packed = places.to(tl.int64) << 48 | turn.to(tl.int64) << 24 | turns
+    found = tl.sum(tl.where(mine, packed, 0), 0)
+    item = (found >> 48).to(tl.int32) * groups + group
+    return item, (found >> 24 & 0xFFFFFF).to(tl.int32), (found & 0xFFFFFF).to(tl.int32)
+
+
+@triton.jit
+def _pointers_to(base: tl.tensor, ENCODING: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    return base.to(tl.pointer_type(code_type(ENCODING, S.arch)), bitcast=True)
+
+
+@triton.jit
+def _pinned(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Opaque, or on NVIDIA Triton would widen fp8 behind shared memory, again in each warp."""
+    if S.nvidia:
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], tl.float16, is_pure=False, pack=2
+        )
+    return values
+
+
+@triton.jit
+def _widen_pair(words: tl.tensor) -> tl.tensor:
+    """The e4m3 code in the high byte of each half of a word, as an fp16 that is 2^8 too small."""
+    magnitudes = (words >> 1) & 0x3F803F80
+    nans = (magnitudes + 0x00800080) & 0x40004000  # only the largest magnitude carries this far
+    return words & 0x80008000 | magnitudes | nans
+
+
+@triton.jit
+def _widen_words(words: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """(block_n, 32) words of four e4m3 codes as (block_n, 128) fp16, two codes at a time."""
+    pairs = tl.join(_widen_pair(words << 8), _widen_pair(words))
+    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).permute(0, 1, 3, 2)
+    return _pinned(halves.reshape(S.block_n, _WIDTH).to(tl.float16, bitcast=True) * 256.0, S)
+
+
+@triton.jit
+def _as_operand(codes: tl.tensor, ENCODING: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """fp16 holds every fp8 value, for targets or queries that allow no fp8 product."""
+    if codes.dtype == tl.uint8:
+        codes = _pinned(widen_fp8(codes, ENCODING == "e4m3fnuz"), S)
+    elif codes.dtype.is_fp8() and not S.fp8_products:
+        if ENCODING == "e4m3fnuz":
+            codes = codes.to(tl.float32)  # gfx942 has no instruction that goes straight to fp16
+        codes = codes.to(tl.float16)
+    return codes
+
+
+@triton.jit
+def _load_queries(
+    queries: ScoreQueries, first_row: tl.tensor, rows: tl.tensor, first_head: tl.tensor,
+    S: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """(128, columns) queries and their (columns,) weights. A column is a token's head, or zero."""
+    columns = tl.arange(0, S.block_tokens * S.block_heads)
+    token, head = columns // S.block_heads, first_head + columns % S.block_heads
+    wanted, row = (token < rows) & (head < S.heads), (first_row + token).to(tl.int64)
+    weights = tl.load(queries.weights + row * queries.weight_stride + head, wanted, 0.0)
+    q = _pointers_to(queries.q, S.q_encoding, S)
+    UNIT: tl.constexpr = 128 // q.dtype.element_ty.primitive_bitwidth if S.q_aligned else 1
+    offsets = (row * (queries.token_stride // UNIT) + head * (queries.head_stride // UNIT)) * UNIT
+    q = tl.load(q + offsets[None, :] + tl.arange(0, _WIDTH)[:, None], wanted[None, :], 0.0)
+    q, weights = _as_operand(q, S.q_encoding, S), weights.to(tl.float32)
+    if S.q_encoding == "bf16" and S.encoding != "bf16":
+        # It meets keys in fp16, which holds it once it is scaled. ReLU lets the weight undo that.
+        factor, inverse = normalizer(tl.max(tl.abs(q.to(tl.float32)), 0), 14)
+        q, weights = (q.to(tl.float32) * factor[None, :]).to(tl.float16), weights * inverse
+    return q, weights
+
+
+@triton.jit
+def _load_keys(
+    keys: ScoreKeys, sequence: tl.tensor, first: tl.tensor, capacity: tl.tensor, S: tl.constexpr
+) -> tuple:
+    """A tile's (block_n, 128) keys, their scales, and which of them lie in the cache."""
+    page_size = S.page_size if S.page_size > 0 else keys.page_size
+    if S.page_size >= S.block_n:  # one page holds the tile
+        page, offsets = first // page_size, tl.arange(0, S.block_n)
+        if S.page_size > S.block_n:
+            offsets += first % page_size
+    else:
+        positions = first + tl.arange(0, S.block_n)
+        page, offsets = positions // page_size, positions % page_size
+    if keys.table is not None:
+        row = keys.table + sequence.to(tl.int64) * keys.table_stride
+        page = tl.load(row + page, page * page_size < capacity, -1)
+    present = (page >= 0) & (page < keys.pages)
+    # An absent key reads the first page instead, so that no load needs a mask.
+    page, offsets = tl.where(present, page, 0).to(tl.int64), offsets.to(tl.int64)
+
+    data = _pointers_to(keys.data, S.encoding, S)
+    if S.encoding == "e4m3" and data.dtype.element_ty == tl.uint8:  # the target has no conversion
+        data = data.to(tl.pointer_type(tl.uint32), bitcast=True)
+    SIZE: tl.constexpr = data.dtype.element_ty.primitive_bitwidth // 8
+    UNIT: tl.constexpr = 16 if S.keys_aligned else SIZE
+    page_stride = S.token_stride if S.page_size == 1 else keys.page_stride
+    rows = page * (page_stride // UNIT * (UNIT // SIZE)) + offsets * (S.token_stride // SIZE)
+    rows = tl.multiple_of(rows, UNIT // SIZE)
+    if SIZE == 4:
+        codes = _widen_words(tl.load(data + rows[:, None] + tl.arange(0, _WIDTH // 4)[None, :]), S)
+    else:
+        codes = tl.load(data + rows[:, None] + tl.arange(0, _WIDTH)[None, :])
+    scales = tl.full([S.block_n], 1.0, tl.float32)
+    if S.scale_token_stride > 0:
+        page_stride = S.scale_token_stride if S.page_size == 1 else keys.scale_page_stride
+        first_scale = keys.scales.to(tl.pointer_type(tl.float32), bitcast=True)
+        first_scale += keys.scale_start // 4
+        scales = tl.load(
+            first_scale + page * (page_stride // 4) + offsets * (S.scale_token_stride // 4)
+        )
+    return _as_operand(codes, S.encoding, S), scales, present.broadcast_to(S.block_n)
+
+
+@triton.jit
+def _sum_heads(keys: tl.tensor, q: tl.tensor, weights: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """(block_n, block_tokens)."""
+    if _INTERPRETED:  # the interpreter would multiply the bit patterns of bf16
+        keys, q = keys.to(tl.float32), q.to(tl.float32)
+    terms = tl.maximum(tl.dot(keys, q), 0.0, tl.PropagateNan.ALL) * weights[None, :]
+    return tl.sum(terms.reshape(S.block_n, S.block_tokens, S.block_heads), 2)
+
+
+@triton.jit
+def scoring_kernel(
+    queries: ScoreQueries, keys: ScoreKeys, bounds: ScoreBounds, out: tl.tensor,
+    out_stride: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (at least a group's items, groups). It writes only the columns that a token sees."""
+    if S.early_launch:
+        gdc_wait()  # for the kernel before this one, which may have written any operand
+        gdc_launch_dependents()
+    blocks = _count_blocks(bounds, S)
+    item, turn, turns = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
+    if bounds.sequences * blocks > 1:  # or else Q need not wait for the lengths
+        item, turn, turns = _find_turn(bounds, bounds.sequences * blocks, S)
+    sequence, first_token = item // blocks, item % blocks * S.block_tokens
+    first_row = sequence * bounds.q_len + first_token
+    rows = tl.where(sequence < bounds.sequences, bounds.q_len - first_token, 0)
+    first_tile, stop_tile = _seen_tiles(bounds, item, S)
+    tokens = tl.arange(0, S.block_tokens)[None, :]
+    start, stop, origin = _seen_positions(bounds, sequence, first_token + tokens)
+    out_rows = out + (first_row + tokens).to(tl.int64) * out_stride - origin
+    q, weights = _load_queries(queries, first_row, rows, 0, S)
+    stop_tile = tl.where(turns > 0, stop_tile, 0)
+    for tile in tl.range(first_tile + turn, stop_tile, tl.maximum(turns, 1), num_stages=S.stages):
+        first = tile * S.block_n
+        codes, scales, present = _load_keys(keys, sequence, first, bounds.capacity, S)
+        scores = _sum_heads(codes, q, weights, S)
+        if S.heads > S.block_heads:  # more than any model has, so these are loaded each time
+            for first_head in range(S.block_heads, S.heads, S.block_heads):
+                more_q, more_weights = _load_queries(queries, first_row, rows, first_head, S)
+                scores += _sum_heads(codes, more_q, more_weights, S)
+        scores = tl.where(present[:, None], scores * scales[:, None], float("-inf"))
+        positions = first + tl.arange(0, S.block_n)[:, None]
+        tl.store(out_rows + positions, scores, (positions >= start) & (positions < stop))
