@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...formats.index import INDEX_WIDTH
 from ..common.softmax import normalizer
@@ -24,6 +23,9 @@ GROUP_ITEMS = 128
 _GROUP, _WIDTH = tl.constexpr(GROUP_ITEMS), tl.constexpr(INDEX_WIDTH)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _NOWHERE = tl.constexpr(2**30)  # no position is larger
+_AWAIT_LAST_KERNEL = tl.constexpr(
+    "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+)
 
 
 class ScoreSpec(NamedTuple):
@@ -270,9 +272,8 @@ def scoring_kernel(
     out_stride: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (at least a group's items, groups). It writes only the columns that a token sees."""
-    if S.early_launch:
-        gdc_wait()  # for the kernel before this one, which may have written any operand
-        gdc_launch_dependents()
+    if S.early_launch:  # the kernel before this one may have written any operand
+        tl.inline_asm_elementwise(_AWAIT_LAST_KERNEL, "=r", [], tl.int32, is_pure=False, pack=1)
     blocks = _count_blocks(bounds, S)
     item, turn, turns = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
     if bounds.sequences * blocks > 1:  # or else Q need not wait for the lengths
