@@ -108,7 +108,8 @@ def _varied_launch(layer: Layer, changes: str) -> ScoreLaunch | None:
     """With some fields of the default tiling changed, unless it would then be sure to spill."""
     problem, _ = describe_operands(gather_operands(*layer))
     usual = default_tiling(problem, describe_device(problem.device))
-    fields = {name: int(value) for name, value in (c.split("=") for c in changes.split(","))}
+    pairs = (change.split("=") for change in changes.split(","))
+    fields: dict[str, Any] = {name: int(value) for name, value in pairs}
     tiling = usual._replace(**fields)
     tiling = tiling._replace(block_tokens=min(tiling.block_tokens, usual.block_tokens))
     threads, columns = 32 * tiling.warps, tiling.block_tokens * tiling.block_heads

@@ -116,7 +116,7 @@ def describe_scoring(kind: str, metas: ScoreOperands) -> ScoreProblem:
         sequences, q_len, end_strides = 1, q.shape[0], (0, 1)
     else:
         sequences, q_len = _check_table(table, ends, q)
-        end_strides = (*ends.strides, 0)[:2]
+        end_strides = ends.strides[0], ends.strides[1] if len(ends.shape) > 1 else 0
         if (capacity := table.shape[1] * layout.page_size) > MOST_ITEMS:
             raise ValueError(f"{table.name} spans {capacity} tokens; the limit is {MOST_ITEMS}")
     if out is not None:

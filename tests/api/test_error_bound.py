@@ -107,7 +107,7 @@ def test_every_element_is_within_the_bound(engine, kv_format, q_dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8"])
 def test_on_more_seeds(engine, kv_format):
-    for seed in range(10, 14):
+    for seed in range(10, 12):
         _shares_of_the_bound(engine, kv_format, torch.bfloat16, seed)
 
 

@@ -2,11 +2,14 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 from mla_decode import BlockTable, indexer
 from mla_decode.core.device import describe_device
 from tests.support.cases import DEVICE, ints, normal
+
+ON_EMULATOR = pytest.param("emulated", marks=[pytest.mark.emulated, pytest.mark.slow])
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mla_decode import indexer
-from tests.indexer.cases import dtype_named
+from tests.indexer.cases import ON_EMULATOR, dtype_named
 from tests.support.cases import DEVICE, ints, normal
 
 
@@ -27,9 +27,7 @@ def test_a_keys_scale_is_the_least_power_of_two_that_fits_it(pretend, arch, larg
     assert torch.equal(pages.data.flatten(1), torch.cat(parts, 1))
 
 
-@pytest.mark.parametrize(
-    "backend", ["torch", "triton", pytest.param("emulated", marks=pytest.mark.emulated)]
-)
+@pytest.mark.parametrize("backend", ["torch", "triton", ON_EMULATOR])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on the key with inf
 @pytest.mark.parametrize("form", ["pages", "rows", "plain"])
 def test_written_bytes_equal_those_of_pytorch(backend, form):

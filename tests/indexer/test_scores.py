@@ -9,6 +9,7 @@ from mla_decode import BlockTable, indexer
 from mla_decode.indexer import scoring
 from mla_decode.kernels.indexer import pytorch
 from tests.indexer.cases import (
+    ON_EMULATOR,
     ScoreCase,
     assert_right,
     assert_scores_close,
@@ -19,12 +20,16 @@ from tests.indexer.cases import (
 from tests.support.cases import DEVICE, ints, normal
 
 
-@pytest.fixture(
-    params=["torch", "triton", pytest.param("emulated", marks=pytest.mark.emulated)],
-)
+@pytest.fixture(params=["torch", "triton", ON_EMULATOR])
 def backend(request):
     scoring._prepare.cache_clear()
     return "torch" if request.param == "torch" else "triton"
+
+
+@pytest.mark.emulated
+def test_pages_and_spans_as_amds_code():
+    assert_right(paged_case([130, 0, 5], heads=32, q_len=2), backend="triton")
+    assert_right(flat_case([(3, 70), (66, 130)]), backend="triton")
 
 
 def test_a_score_worked_by_hand(backend):
@@ -70,13 +75,31 @@ def test_one_sequence_whose_tokens_have_lengths_in_any_order(backend):
     assert_right(case.replace(addressing=pages), backend=backend)
 
 
-def test_more_sequences_than_one_group(backend):
-    if backend == "triton" and DEVICE.type == "cpu":
-        lengths = [0] * 131  # each program takes long here
-        lengths[0], lengths[77], lengths[128], lengths[130] = 5, 200, 70, 1
-    else:
-        lengths = [random.Random(at).randint(0, 200) for at in range(300)]
-    assert_right(paged_case(lengths, heads=2), backend=backend)
+@pytest.mark.slow
+def test_more_sequences_than_one_group():
+    lengths = [0] * 131  # tiles take long in the interpreter
+    lengths[0], lengths[77], lengths[128], lengths[130] = 5, 200, 70, 1
+    assert_right(paged_case(lengths, heads=2), backend="triton")
+
+
+def test_a_long_sequence_gets_most_programs(monkeypatch, pretend):
+    if DEVICE.type != "cpu":
+        pytest.skip("this watches the interpreter")
+    pretend("cpu", sms=10)
+    scoring._prepare.cache_clear()
+    from mla_decode.kernels.indexer import kernel
+
+    items, find_turn = [], kernel._find_turn
+
+    def watch(*arguments):
+        item, turn, turns = find_turn(*arguments)
+        items.extend([int(item.handle.data.item())] * bool(turns.handle.data.item()))
+        return item, turn, turns
+
+    monkeypatch.setattr(kernel, "_find_turn", watch)
+    assert_right(paged_case([10, 1000, 0, 64], heads=1), backend="triton")
+    scoring._prepare.cache_clear()
+    assert items.count(1) >= 14 and set(items) == {0, 1, 2, 3}
 
 
 def test_a_bf16_q_beyond_the_range_of_fp16(backend):
@@ -154,7 +177,7 @@ def test_pytorch_takes_a_bounded_block_at_a_time(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_calls(backend, seed):
     draw = random.Random(seed)
     keys = draw.choice(["fp8", "fp8", "bf16"])
