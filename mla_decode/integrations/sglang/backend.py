@@ -1,6 +1,7 @@
 """SGLang's Triton backend, with our kernel for decode and for verifying a chain of drafts."""
 
 import copy
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 
 import mla_decode
 
+from ..announce import announce_warm_up
 from ..requirements import require_widths
 
 _CACHE_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -35,6 +37,8 @@ def _refusal(runner: Any) -> str | None:
 
 
 class Backend(TritonAttnBackend):
+    not_overrides = ("_warm_up",)
+
     def __init__(self, runner: Any) -> None:
         if refusal := _refusal(runner):
             raise ValueError(f"attention backend mla_decode does not support {refusal}")
@@ -47,14 +51,15 @@ class Backend(TritonAttnBackend):
             self.topk == 1 and not runner.spec_algorithm.is_ngram() and not runner.is_draft_worker
         )
         self.one_token_each = torch.arange(len(self.kv_indptr), device=self.device)
-        self._warm_up(runner, model.kv_lora_rank + model.qk_rope_head_dim)
+        announce_warm_up(logging.getLogger(__name__), lambda: self._warm_up(runner))
 
-    def _warm_up(self, runner: Any, width: int) -> None:
+    def _warm_up(self, runner: Any) -> tuple[str, ...]:
+        width = runner.model_config.kv_lora_rank + runner.model_config.qk_rope_head_dim
         pool = runner.token_to_kv_pool
         pool = pool.full_kv_pool if hasattr(pool, "full_kv_pool") else pool  # a hybrid model's
         rows = pool.get_key_buffer(pool.start_layer)
         slots = torch.zeros(1, dtype=torch.int64, device=self.device)
-        mla_decode.warmup(
+        return mla_decode.warmup(
             torch.empty(1, self.num_head, width, dtype=runner.dtype, device=self.device),
             mla_decode.Fp8Cache(rows, 1.0) if rows.itemsize == 1 else mla_decode.DenseCache(rows),
             mla_decode.TokenIndices(self.kv_indptr[:2], slots),

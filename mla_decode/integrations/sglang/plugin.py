@@ -3,18 +3,18 @@
 import logging
 from typing import Any
 
-from ..requirements import require_release
+from ..requirements import Engine
 
-SGLANG_RELEASE = "0.5.23"
+SGLANG = Engine("SGLang", oldest="0.5.23", newest="1.0.1")
 _NAME = "mla_decode"
 
 
 def _create_backend(runner: Any) -> Any:
     import sglang
 
-    require_release("SGLang", sglang.__version__, SGLANG_RELEASE)
-    from .backend import Backend
-
+    with SGLANG.loading_backend(sglang.__version__):
+        from .backend import Backend
+    SGLANG.require_overrides(Backend)
     return Backend(runner)
 
 
@@ -29,7 +29,5 @@ def register() -> None:
         choices.add_radix_supported_deterministic_attention_backend_choices([_NAME])
     except Exception as error:  # one line, where SGLang would log a traceback
         logging.getLogger(__name__).warning(
-            "mla_decode's backend is for SGLang %s, and could not be registered: %r",
-            SGLANG_RELEASE,
-            error,
+            "mla_decode's backend is for %s, and could not be registered: %r", SGLANG.tested, error
         )

@@ -1,5 +1,7 @@
 """What the dense and the sparse backend share: what they accept, and how they see the cache."""
 
+import logging
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +10,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleO
 
 import mla_decode
 
+from ..announce import announce_warm_up
 from ..requirements import require_widths
 
 Query = torch.Tensor | tuple[torch.Tensor, ...]  # whole, or as (latent, rope)
@@ -15,6 +18,13 @@ Cache = mla_decode.DenseCache | mla_decode.Fp8Cache | mla_decode.PackedCache
 
 PACKED = "fp8_ds_mla"
 _PACKED_BYTES_BEFORE_ROPE = 528
+
+# A request with up to this many new tokens goes to `decode`, and a longer one to vLLM's prefill.
+# Prefill first expands every cached token into keys and values for each head, which only many
+# queries repay. On an H100 the two take as long at about this many, with 16 heads or 128.
+LONGEST_DECODE = 288
+
+_logger = logging.getLogger("vllm.mla_decode")  # vLLM shows only the loggers under its name
 
 
 class CommonBackend(AttentionBackend):
@@ -66,6 +76,8 @@ class CommonBackend(AttentionBackend):
 
 class CommonImpl:
     """Goes before one of vLLM's MLA implementations among a class's bases."""
+
+    not_overrides: tuple[str, ...] = ("sinks", "options", "as_cache", "attend", "example_query")
 
     can_return_lse_for_decode = True
     supports_dcp = True
@@ -146,15 +158,18 @@ class CommonImpl:
 class CommonBuilder:
     """Goes before one of vLLM's metadata builders among a class's bases."""
 
+    not_overrides: tuple[str, ...] = ("_warm", "warm_up")
+
     layer: Any  # one of the group's
     _warm = False
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> Iterable[str]:
+        """Compile the kernels for this group's layers, and give their names."""
         raise NotImplementedError
 
     def build(self, *arguments: Any, **keywords: Any) -> Any:
         # vLLM allocates the cache after the builder, then makes trial steps before it serves.
         if not self._warm and self.layer.kv_cache.numel():
-            self.warm_up()
+            announce_warm_up(_logger, self.warm_up)
             self._warm = True
         return super().build(*arguments, **keywords)  # type: ignore[misc]

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from ..requirements import require_release
+from ..requirements import Engine
 
-VLLM_RELEASE = "0.33"
+VLLM = Engine("vLLM", oldest="0.33", newest="0.36")
 _CLASS_OF_NAME = {"MLA_DECODE": "DenseBackend", "MLA_DECODE_SPARSE": "SparseBackend"}
 
 
@@ -26,9 +26,7 @@ def register() -> None:
             registered(name)
     except Exception as error:  # vLLM would not start, whichever backend was wanted
         logging.getLogger(__name__).warning(
-            "mla_decode's backends are for vLLM %s, and could not be registered: %r",
-            VLLM_RELEASE,
-            error,
+            "mla_decode's backends are for %s, and could not be registered: %r", VLLM.tested, error
         )
 
 
@@ -38,11 +36,10 @@ def __getattr__(name: str) -> type:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import vllm
 
-    require_release("vLLM", vllm.__version__, VLLM_RELEASE)
-    if name == "DenseBackend":
-        from .dense import DenseBackend
-
-        return DenseBackend
-    from .sparse import SparseBackend
-
-    return SparseBackend
+    with VLLM.loading_backend(vllm.__version__):
+        if name == "DenseBackend":
+            from .dense import DenseBackend as Backend
+        else:
+            from .sparse import SparseBackend as Backend  # type: ignore[assignment]
+    VLLM.require_overrides(Backend, Backend.get_builder_cls(), Backend.get_impl_cls())
+    return Backend

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, fl
 
 import mla_decode
 
-from .common import PACKED, Cache, CommonBackend, CommonBuilder, CommonImpl, Query
+from .common import LONGEST_DECODE, PACKED, Cache, CommonBackend, CommonBuilder, CommonImpl, Query
 
 
 class SparseBuilder(CommonBuilder, SparseMLACommonMetadataBuilder):
@@ -25,14 +25,14 @@ class SparseBuilder(CommonBuilder, SparseMLACommonMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(
-            1, supports_spec_as_decode=True, supports_dcp_with_varlen=True
+            LONGEST_DECODE, supports_spec_as_decode=True, supports_dcp_with_varlen=True
         )
         self.layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> tuple[str, ...]:
         impl = self.layer.impl
         selected = impl.topk_indices_buffer[:1]
-        mla_decode.warmup(
+        return mla_decode.warmup(
             impl.example_query(self.model_config.dtype, self.device),
             impl.as_rows(self.layer.kv_cache, self.layer._k_scale),
             mla_decode.TopK(selected, selected.new_zeros(1)),
@@ -41,6 +41,8 @@ class SparseBuilder(CommonBuilder, SparseMLACommonMetadataBuilder):
 
 
 class SparseImpl(CommonImpl, SparseMLACommonImpl):
+    not_overrides = ("as_rows",)
+
     group_conversion_decode_only = True
 
     def __init__(self, sinks: torch.Tensor | None = None, **arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""SGLang on a CPU: its Triton kernels run in the interpreter, and its GPU packages are mocked."""
+"""SGLang, offline. Without a GPU, its Triton kernels run in the interpreter."""
 
 import importlib.abc
 import importlib.machinery
@@ -6,16 +6,18 @@ import os
 import sys
 from unittest import mock
 
-os.environ.update(TRITON_INTERPRET="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1")
+import torch
 
-import transformers  # before the mocks, so that it finds no torchvision
+os.environ.update(HF_HUB_OFFLINE="1", DO_NOT_TRACK="1")
+if not torch.cuda.is_available():
+    os.environ.update(TRITON_INTERPRET="1")
 
 
-class MockedPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """SGLang imports these, which need a GPU build of torch. Attention uses neither."""
+class MockedKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Stands in for `sgl_kernel`, which SGLang imports, and its attention does not use."""
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("sgl_kernel", "torchvision"):
+        if name.partition(".")[0] == "sgl_kernel":
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -26,5 +28,4 @@ class MockedPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-assert not transformers.utils.is_torchvision_available()  # it remembers the answer
-sys.meta_path.append(MockedPackages())
+sys.meta_path.append(MockedKernels())  # last, so that an installed one is found first

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 import subprocess
 import sys
 import unittest
@@ -12,6 +13,7 @@ import sglang
 import torch
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.plugins import load_plugins
@@ -24,9 +26,11 @@ from sglang.test.kits.attention_unittest.runner_modes import (
 )
 
 import mla_decode
+from mla_decode.integrations import announce
 
 NAME = "mla_decode"
-SHAPE = dict(kv_lora_rank=512, qk_rope_head_dim=64, device="cpu")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SHAPE = dict(kv_lora_rank=512, qk_rope_head_dim=64, device=DEVICE)
 DECODE = kit.MLAAttentionCase("decode", NAME, ForwardMode.DECODE, 16, 16, (14, 15, 40))
 VERIFY = kit.MLAAttentionCase("verify", NAME, ForwardMode.TARGET_VERIFY, 4, 16, (14, 33), (3, 3))
 
@@ -89,6 +93,9 @@ def test_the_kits_cases(case, calls):
     assert len(decodes(calls)) == case.forward_mode.is_decode()  # prefill stays SGLang's
 
 
+@pytest.mark.skipif(
+    DEVICE == "cpu" and sglang.__version__ != "0.5.23", reason="later kits capture a real graph"
+)
 def test_the_kits_graph_replay(calls):
     cuda_graph_decode_runner.run_mla_cuda_graph_decode_case(NeverSkip(), DECODE, **SHAPE)
     assert decodes(calls)
@@ -126,7 +133,7 @@ def test_the_new_token_is_written_and_a_checkpoints_scale_applied(fp8):
     fixture = kit.build_mla_attention_fixture(NeverSkip(), DECODE, **SHAPE, fp8_kv_cache=fp8)
     batch, backend, layer = fixture.forward_batch, fixture.backend, fixture.actual_module.attn_mqa
     layer.k_scale, layer.k_scale_float = torch.tensor(0.25), 0.25
-    q, k = torch.randn(3, 16, 576).half(), torch.randn(3, 1, 576).half()
+    q, k = (torch.randn(3, heads, 576, device=DEVICE).half() for heads in (16, 1))
     with forward_context(ForwardContext(attn_backend=backend)):
         backend.init_forward_metadata(batch)
         out = layer(q, k, k[..., :512], batch).view(3, 16, 512)
@@ -170,10 +177,27 @@ def test_what_is_unsupported_is_refused_at_start_up(change, message):
         ATTENTION_BACKENDS[NAME](runner)
 
 
-def test_another_release_is_refused_only_when_selected(monkeypatch):
-    monkeypatch.setattr(sglang, "__version__", "0.5.24")
-    with pytest.raises(RuntimeError, match=r"for SGLang 0\.5\.23, and this is SGLang 0\.5\.24"):
+def test_an_old_release_is_refused_only_when_selected(monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "0.5.22")
+    with pytest.raises(RuntimeError, match=r"SGLang 0\.5\.23 or later, and this is 0\.5\.22"):
         ATTENTION_BACKENDS[NAME](None)
+
+
+def test_a_renamed_method_is_an_error(monkeypatch):
+    kit.build_mla_attention_fixture(NeverSkip(), DECODE, **SHAPE)  # which loads our backend
+    monkeypatch.delattr(TritonAttnBackend, "_update_target_verify_buffers")
+    with pytest.raises(RuntimeError, match=r"override for Backend\._update_target_verify_buffers"):
+        ATTENTION_BACKENDS[NAME](None)
+
+
+def test_one_log_line_names_our_version_and_kernels(caplog, monkeypatch):
+    monkeypatch.setattr(announce, "_announced", set())
+    with caplog.at_level(logging.INFO):
+        for _ in range(2):
+            kit.build_mla_attention_fixture(NeverSkip(), DECODE, **SHAPE)
+    [line] = [message for message in caplog.messages if message.startswith("mla_decode ")]
+    assert line.startswith(f"mla_decode {mla_decode.__version__} decodes with kernels: ")
+    assert ("torch" in line) == (DEVICE == "cpu")
 
 
 @pytest.mark.parametrize("flag", ["--attention-backend", "--decode-attention-backend"])

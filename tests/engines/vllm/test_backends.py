@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+import vllm
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
@@ -19,11 +20,14 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 import mla_decode
+from mla_decode.integrations.vllm import dense
+from mla_decode.integrations.vllm.common import LONGEST_DECODE
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HEADS, HEAD_WIDTH, SCALE, FP8_SCALE = 16, 128, 0.1, 0.02
 BLOCK, BATCH = 64, 4
 LONGEST, TOP_K = (8192, 2048) if DEVICE.type == "cuda" else (320, 128)
+IS_OLDEST = vllm.__version__.startswith("0.33.")
 LIMIT = 1e-2  # the layer rounds the absorbed query, the attended latent and its output to bf16
 
 
@@ -51,7 +55,7 @@ def engine_config(cache_type, dtype, latent, rope, drafts):
         get_head_size=lambda: latent + rope,
     )
     config.speculative_config = types.SimpleNamespace(
-        num_speculative_tokens=drafts, parallel_drafting=False
+        num_speculative_tokens=drafts, parallel_drafting=False, max_num_new_slots_for_drafting=0
     )
     config.cache_config.cache_dtype, config.cache_config.block_size = cache_type, BLOCK
     config.scheduler_config.max_num_seqs = BATCH
@@ -69,10 +73,10 @@ class Runner:
         self.sparse, self.cache_type, self.dtype, self.widths = sparse, cache_type, dtype, widths
         self.q_len, self.sinks = options.pop("q_len", 1), options.get("sinks")
         self.causal = not options.get("non_causal_multi_token_decode")
-        layers_in_a_block = options.pop("layers_in_a_block", 1)
+        layers_in_a_block, tokens = options.pop("layers_in_a_block", 1), options.pop("tokens", 0)
         config, dimensions = engine_config(cache_type, dtype, *widths, self.q_len - 1)
         backend = AttentionBackendEnum["MLA_DECODE_SPARSE" if sparse else "MLA_DECODE"].get_class()
-        tokens = BATCH * self.q_len
+        tokens = tokens or BATCH * self.q_len
         self.selected = self.buffer(tokens, TOP_K)
         with set_current_vllm_config(config), set_default_torch_dtype(dtype):
             with DEVICE:
@@ -91,9 +95,12 @@ class Runner:
                     **dimensions,
                     **options,
                 )
-                self.layer.process_weights_after_loading(dtype)
+                self.layer.process_weights_after_loading(*[dtype] * IS_OLDEST)
             self.layer._k_scale.fill_(FP8_SCALE)
-            spec = backend.customize_spec(self.layer.get_kv_cache_spec(config))
+            if IS_OLDEST:
+                spec = backend.customize_spec(self.layer.get_kv_cache_spec(config))
+            else:
+                spec = backend.customize_spec(self.layer.get_kv_cache_config(config).spec)
             self.builder = backend.get_builder_cls()(spec, ["layer.0"], config, DEVICE)
 
         blocks = BATCH * LONGEST // BLOCK
@@ -189,10 +196,11 @@ class Runner:
         latent = codes.view(torch.float8_e4m3fn).double() * scales
         return torch.cat([latent, rope.view(torch.bfloat16).double()[:, : self.widths[1]]], 1)
 
-    def error(self):
+    def error(self, step=1):
+        """The largest relative error of an output row, or of one row in each `step`."""
         weight = self.layer.kv_b_proj.weight.double().view(HEADS, 2, HEAD_WIDTH, -1)
         errors = []
-        for row, (request, position, length) in enumerate(self.rows):
+        for row, (request, position, length) in list(enumerate(self.rows))[::step]:
             seen = torch.arange(position + 1 if self.causal else length, device=DEVICE)
             if self.sparse:
                 seen = self.selected[row][self.selected[row] >= 0].long()
@@ -245,26 +253,61 @@ def test_ragged_drafts():
     assert runner.error() < LIMIT
 
 
-def test_a_sparse_prefill_beyond_top_k_goes_through_decode():
-    runner = Runner(sparse=True, q_len=2)
-    metadata = runner.prepare([9, TOP_K + 20], q_lens=[1, 7])
+@pytest.fixture
+def cheap_calls(monkeypatch):
+    """At these small sizes, a second call would never pay."""
+    monkeypatch.setattr(dense, "_SCORES_FOR_A_CALL", 5 * HEADS * LONGEST)
+
+
+@pytest.mark.parametrize(
+    ("q_lens", "tokens_of_calls"),
+    [
+        ([2, 1, 9, 70], [3, 79 + 5]),
+        ([2, LONGEST_DECODE], [2, LONGEST_DECODE + 5]),
+        ([2, 8], [10 + 5]),  # too short a turn
+        ([3, 70], [73 + 5]),  # none is generating
+        ([70, 2, 1], [73 + 5]),  # out of vLLM's usual order
+    ],
+)
+def test_long_follow_up_turns_are_decoded_apart_from_generating_requests(
+    q_lens, tokens_of_calls, cheap_calls, monkeypatch
+):
+    def decode(q, *arguments, **options):
+        calls.append(len(q[0]))
+        return real_decode(q, *arguments, **options)
+
+    calls, real_decode = [], mla_decode.decode
+    monkeypatch.setattr(mla_decode, "decode", decode)
+    runner = Runner(sparse=False, q_len=2, tokens=sum(q_lens) + 5)  # with 5 rows of padding
+    metadata = runner.prepare([80, LONGEST, 9, 300][: len(q_lens)], q_lens)
     runner.forward(metadata)
-    assert metadata.num_prefills and runner.error() < LIMIT
+    assert calls == tokens_of_calls and not metadata.num_prefills
+    assert runner.error(step=1 + max(q_lens) // 100) < LIMIT
+
+
+@pytest.mark.parametrize("q_len", [7, LONGEST_DECODE + 1], ids=["turn", "prefill"])
+def test_many_sparse_tokens_beyond_top_k_go_through_decode(q_len):
+    runner = Runner(sparse=True, tokens=1 + q_len)
+    metadata = runner.prepare([9, LONGEST], q_lens=[1, q_len])
+    runner.forward(metadata)
+    assert bool(metadata.num_prefills) == (q_len > LONGEST_DECODE)
+    assert runner.error(step=1 + q_len // 100) < LIMIT
 
 
 @pytest.mark.parametrize("interleave", [1, 16])
+@pytest.mark.parametrize("q_lens", [[3, 3, 3, 3], [3, 3, 40, 18]], ids=["drafts", "turns"])
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-def test_context_parallel_ranks_merge_to_the_whole(sparse, interleave):
+def test_context_parallel_ranks_merge_to_the_whole(sparse, q_lens, interleave, cheap_calls):
     """One process plays two ranks in turn, and merges their results by the LSE."""
-    whole, ranks = Runner(sparse, q_len=3), 2
+    whole, ranks = Runner(sparse, q_len=3, tokens=sum(q_lens)), 2
     q = torch.randn(len(whole.q), HEADS, 576, device=DEVICE).bfloat16()
-    metadata = whole.prepare([3, 34, 97, LONGEST])
+    metadata = whole.prepare([3, 34, 97, LONGEST], q_lens)
     whole.write(whole.new, whole.slots)
     expected, _ = whole.layer.impl.forward_mqa(q, whole.layer.kv_cache, metadata, whole.layer)
 
     results = []
     for rank in range(ranks):
-        part = Runner(sparse, q_len=3)
+        part = Runner(sparse, q_len=3, tokens=sum(q_lens))
         impl, builder = part.layer.impl, part.builder
         impl.dcp_rank, impl.dcp_world_size, impl.need_to_return_lse_for_decode = rank, ranks, True
         builder.dcp_world_size, builder.cp_kv_cache_interleave_size = ranks, interleave
@@ -291,7 +334,8 @@ def test_warmup_is_given_the_call_that_follows(sparse, monkeypatch):
             given -= {"max_q_len", "tokens", "slots"}
             forms = [(part.shape[1:], part.dtype) for part in (*q, cache.data)]
             calls[name] = (forms, cache.data.stride(), type(cache), type(addressing), given)
-            assert options["batch_invariant"] and options.get("max_q_len", 4) == 4
+            assert options["batch_invariant"]
+            assert options.get("max_q_len", LONGEST_DECODE) == LONGEST_DECODE
             return function(q, cache, addressing, **options)
 
         monkeypatch.setattr(mla_decode, name, record)

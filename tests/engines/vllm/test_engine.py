@@ -8,6 +8,8 @@ import transformers
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
 
+from mla_decode.integrations.vllm.common import LONGEST_DECODE
+
 HEADS, LAYERS, STEPS = 16, 2, 12
 LOGPROB_LIMIT = 0.1
 
@@ -32,7 +34,8 @@ def model(tmp_path_factory):
     reference = transformers.DeepseekV3ForCausalLM(config).bfloat16().eval()
     folder = tmp_path_factory.mktemp("model")
     reference.save_pretrained(folder)
-    return type(reference).from_pretrained(folder, dtype=torch.float32), str(folder)
+    reference = type(reference).from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+    return reference, str(folder)
 
 
 @contextlib.contextmanager
@@ -43,7 +46,7 @@ def engine(folder, **options):
         worker_cls="cpu_worker.Worker",
         skip_tokenizer_init=True,
         enforce_eager=True,
-        max_model_len=256,
+        max_model_len=384,
         max_num_seqs=3,  # fewer than the prompts, so that prefill and decode share a batch
         kv_cache_memory_bytes=2**24,
         gpu_memory_utilization=0.01,
@@ -56,14 +59,14 @@ def engine(folder, **options):
         cleanup_dist_env_and_memory()
 
 
-def compare(llm, reference, scale_factor=1.0, lengths=(5, 16, 31, 70, 130), repeats=1):
+def compare(llm, reference, scale_factor=1.0, lengths=(5, 16, 31, 70, LONGEST_DECODE + 9)):
     """Generate, and have transformers score the same tokens.
 
     Returns the largest error of a token's log-probability, the most by which a token falls short
     of transformers' best, and each rank's calls of `decode`.
     """
     generator = torch.Generator().manual_seed(1)
-    prompts = [(torch.randperm(512, generator=generator)[:n]).tolist() * repeats for n in lengths]
+    prompts = [torch.randint(512, (n,), generator=generator).tolist() for n in lengths]
     sampling = [
         vllm.SamplingParams(temperature=0, max_tokens=STEPS + n, logprobs=0, detokenize=False)
         for n in range(len(prompts))
@@ -90,7 +93,8 @@ def test_it_generates_what_transformers_does_and_a_wrong_scale_does_not(model):
         error, shortfall, [calls] = compare(llm, reference)
         wrong_error, wrong_shortfall, _ = compare(llm, reference, scale_factor=(192 / 576) ** 0.5)
 
-    assert len(calls) >= LAYERS * STEPS and set(calls) == {(HEADS, 1)}
+    assert calls.count((HEADS, 1)) >= LAYERS * STEPS
+    assert max(calls) == (HEADS, 70)  # the longest prompt alone is left to vLLM's prefill
     assert error < LOGPROB_LIMIT and shortfall < LOGPROB_LIMIT  # another token only in a near tie
     assert wrong_error > 3 * LOGPROB_LIMIT and wrong_shortfall > LOGPROB_LIMIT
 

@@ -66,11 +66,39 @@ def test_vllm_is_told_why_a_configuration_is_refused(name, changes, reason):
     assert reasons[-1].endswith(reason) if reason else not reasons
 
 
-def test_another_release_is_refused_only_when_selected(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.34.0")
+def test_the_installed_release_brings_no_warning(caplog):
+    backend("MLA_DECODE").get_class()
+    assert vllm.__version__ not in caplog.text
+
+
+def test_an_old_release_is_refused_only_when_selected(monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.32.1")
     plugin.register()
-    with pytest.raises(RuntimeError, match=r"is for vLLM 0\.33, and this is vLLM 0\.34\.0"):
+    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.33 or later, and this is 0\.32\.1"):
         backend("MLA_DECODE").get_class()
+
+
+def test_a_newer_release_is_served_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    assert backend("MLA_DECODE").get_class().get_name() == "MLA_DECODE"
+    assert "tested with vLLM 0.33 to 0.36, and this is 0.99.0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "get_class", "method"),
+    [
+        ("MLA_DECODE", "get_builder_cls", "_build_decode"),
+        ("MLA_DECODE", "get_impl_cls", "do_kv_cache_update"),
+        ("MLA_DECODE_SPARSE", "get_impl_cls", "_forward_mqa_kernel"),
+    ],
+)
+def test_a_renamed_method_is_an_error(name, get_class, method, monkeypatch):
+    ours = getattr(backend(name).get_class(), get_class)()
+    for base in ours.__mro__:
+        if base.__module__.startswith("vllm.") and method in vars(base):
+            monkeypatch.delattr(base, method)
+    with pytest.raises(RuntimeError, match=rf"nothing to override for {ours.__name__}\.{method}\."):
+        backend(name).get_class()
 
 
 def test_a_changed_registry_does_not_stop_vllm(monkeypatch, caplog):

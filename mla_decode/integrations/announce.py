@@ -1,0 +1,27 @@
+"""The line in an engine's log that shows that our kernels serve it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+import mla_decode
+
+_announced: set[str] = set()
+
+
+def announce_warm_up(logger: logging.Logger, warm_up: Callable[[], Iterable[str]]) -> None:
+    """Call `warm_up`, which returns the names of kernels, and log them with its time.
+
+    An engine warms up again for a draft model, and after it has measured memory. That is logged
+    only if it brings other kernels.
+    """
+    began = time.perf_counter()
+    kernels = ", ".join(sorted(set(warm_up())))
+    if kernels not in _announced:
+        _announced.add(kernels)
+        logger.info(
+            "mla_decode %s decodes with kernels: %s. Warm-up took %.1f s.",
+            mla_decode.__version__,
+            kernels,
+            time.perf_counter() - began,
+        )
