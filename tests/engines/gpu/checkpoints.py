@@ -1,0 +1,149 @@
+"""Seeded random checkpoints of DeepSeek-V3 and V3.2, and transformers' scores for them."""
+
+import json
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+# DeepSeek-V3's widths. 16 heads and this MLP are the share of one of eight ranks.
+HIDDEN, MLP, LATENT, ROPE, HEAD = 7168, 2304, 512, 64, 128
+INDEX_HEADS, TOP_K = 64, 2048
+LAYERS, VOCABULARY = 2, 4096
+CANDIDATES = 8  # the log-probabilities that an engine gives with each token
+MODELS = {
+    "dense": {},
+    "128-heads": dict(heads=128),
+    "sparse": dict(sparse=True),
+    # At V3's own rank, vLLM has a GEMM for 16 tokens or fewer that is not batch-invariant.
+    "lower-rank": dict(q_rank=1024),
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _config(heads, sparse, q_rank):
+    indexer = dict(index_topk=TOP_K, index_n_heads=INDEX_HEADS, index_head_dim=HEAD)
+    unused_experts = dict(n_routed_experts=8, n_shared_experts=1, num_experts_per_tok=2)
+    unused_experts.update(n_group=1, topk_group=1, moe_intermediate_size=256, moe_layer_freq=1)
+    return dict(
+        architectures=["DeepseekV32ForCausalLM" if sparse else "DeepseekV3ForCausalLM"],
+        model_type="deepseek_v32" if sparse else "deepseek_v3",
+        dtype="bfloat16",
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=MLP,
+        hidden_act="silu",
+        rms_norm_eps=1e-6,
+        num_hidden_layers=LAYERS,
+        num_nextn_predict_layers=1,
+        first_k_dense_replace=LAYERS + 1,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        q_lora_rank=q_rank,
+        kv_lora_rank=LATENT,
+        qk_rope_head_dim=ROPE,
+        qk_nope_head_dim=HEAD,
+        v_head_dim=HEAD,
+        max_position_embeddings=8192,
+        rope_theta=10000.0,
+        tie_word_embeddings=False,
+        bos_token_id=None,
+        eos_token_id=None,
+        **unused_experts,
+        **(indexer if sparse else {}),
+    )
+
+
+def _linear(rows, columns, gain=1.0):
+    return (torch.randn(rows, columns, device=DEVICE) * gain / columns**0.5).bfloat16().cpu()
+
+
+def _norm(width):
+    return torch.ones(width, dtype=torch.bfloat16)
+
+
+def _layer(heads, sparse, q_rank):
+    weights = {
+        "input_layernorm.weight": _norm(HIDDEN),
+        "self_attn.q_a_proj.weight": _linear(q_rank, HIDDEN),
+        "self_attn.q_a_layernorm.weight": _norm(q_rank),
+        # Scores have this deviation. Nearly flat attention would hide a wrong mask or scale.
+        "self_attn.q_b_proj.weight": _linear(heads * (HEAD + ROPE), q_rank, gain=2.5),
+        "self_attn.kv_a_proj_with_mqa.weight": _linear(LATENT + ROPE, HIDDEN),
+        "self_attn.kv_a_layernorm.weight": _norm(LATENT),
+        "self_attn.kv_b_proj.weight": _linear(heads * 2 * HEAD, LATENT),
+        "self_attn.o_proj.weight": _linear(HIDDEN, heads * HEAD),
+        "post_attention_layernorm.weight": _norm(HIDDEN),
+        "mlp.gate_proj.weight": _linear(MLP, HIDDEN),
+        "mlp.up_proj.weight": _linear(MLP, HIDDEN),
+        "mlp.down_proj.weight": _linear(HIDDEN, MLP, gain=0.5),
+    }
+    if sparse:
+        weights |= {
+            "self_attn.indexer.wq_b.weight": _linear(INDEX_HEADS * HEAD, q_rank),
+            "self_attn.indexer.wk.weight": _linear(HEAD, HIDDEN),
+            "self_attn.indexer.weights_proj.weight": _linear(INDEX_HEADS, HIDDEN),
+            "self_attn.indexer.k_norm.weight": _norm(HEAD),
+            "self_attn.indexer.k_norm.bias": torch.zeros(HEAD, dtype=torch.bfloat16),
+        }
+    return weights
+
+
+def _weights(heads, sparse, q_rank):
+    torch.manual_seed(0)
+    embedding = _linear(VOCABULARY, HIDDEN, gain=HIDDEN**0.5)
+    head = _linear(VOCABULARY, HIDDEN, gain=2.0)
+    layers = [_layer(heads, sparse, q_rank) for _ in range(LAYERS)]
+    # The MTP layer is the first layer again, on the embedding alone. So it often guesses right.
+    mtp = layers[0] | {
+        "embed_tokens.weight": embedding,
+        "enorm.weight": _norm(HIDDEN),
+        "hnorm.weight": _norm(HIDDEN),
+        "eh_proj.weight": torch.eye(HIDDEN, 2 * HIDDEN, dtype=torch.bfloat16),
+        "shared_head.norm.weight": _norm(HIDDEN),
+        "shared_head.head.weight": head,
+    }
+    layers.append({name: weight.clone() for name, weight in mtp.items()})
+    weights = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
+    weights["model.norm.weight"] = _norm(HIDDEN)
+    for n, layer in enumerate(layers):
+        weights |= {f"model.layers.{n}.{name}": weight for name, weight in layer.items()}
+    return weights
+
+
+class Checkpoint:
+    """A model saved in `folder`. Its token n is spelled "n"."""
+
+    def __init__(self, folder, heads=16, sparse=False, q_rank=1536):
+        self.folder, self._reference = folder, None
+        (folder / "config.json").write_text(json.dumps(_config(heads, sparse, q_rank)))
+        save_file(_weights(heads, sparse, q_rank), folder / "model.safetensors", {"format": "pt"})
+        words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
+        tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(
+            json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
+        )
+
+    def errors(self, request):
+        """For each generated token, the mean error of the log-probabilities given with it.
+
+        transformers, in fp32, is fed the engine's own tokens: the greedy sequences of a random
+        model soon part between any two kernels.
+        """
+        if self._reference is None:
+            from transformers import AutoModelForCausalLM
+
+            model = AutoModelForCausalLM.from_pretrained(
+                self.folder, dtype=torch.float32, use_kernels=False
+            )
+            self._reference = model.to(DEVICE)
+        tokens = torch.tensor([request["prompt"] + request["tokens"][:-1]], device=DEVICE)
+        with torch.no_grad():
+            output = self._reference(tokens, use_cache=False, logits_to_keep=len(request["tokens"]))
+        errors = []
+        for given, row in zip(
+            request["logprobs"], output.logits[0].log_softmax(1).cpu(), strict=True
+        ):
+            expected = row[[int(token) for token in given]]
+            errors.append((torch.tensor(list(given.values())) - expected).abs().mean())
+        return torch.stack(errors)
