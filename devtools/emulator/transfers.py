@@ -60,7 +60,7 @@ def _to_registers(wave, span, data, extend=False):
 
 
 def _to_lds(wave, offset, data):
-    """Likewise for LDS, where the lanes' data lie side by side from the address in m0."""
+    """Poisons LDS from the address in m0, and returns the function that puts the data there."""
     data, active = data[wave.active], LANES[wave.active]
     addresses = wave.sgprs[M0] + offset + active * data.shape[1]
     wave.lds.write(addresses, np.full_like(data, 0xFF))

@@ -17,7 +17,7 @@ def out_pointers(results: Results, rows: tl.tensor, S: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def load_sinks(results: Results, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """For `finish_rows`. Loaded early, they need not be waited for."""
+    """Each row's sink logit, for `finish_rows`. Loaded early, they need not be waited for."""
     sinks = 0.0
     if results.sink is not None:
         sinks = tl.load(results.sink + rows % S.heads)

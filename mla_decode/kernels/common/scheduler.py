@@ -1,7 +1,7 @@
 """Split-KV scheduling: who reads which tokens, worked out by every program for itself.
 
 The batch is laid end to end on a line of *steps*. A *work item* is one pass over a sequence, for
-`block_m * q_blocks` of its query rows; it takes a step per tile, then some for its own upkeep.
+`block_m * q_blocks` of its query rows; it takes a step per tile, then some for its overhead.
 Each *partition* takes an equal range of the line, which cuts the items there into *splits*. A
 sequence with no keys or no queries takes no steps.
 
@@ -22,7 +22,7 @@ _DIES = tl.constexpr(8)  # of an MI300X or MI355X. Each has an L2 of its own.
 
 
 class Place(NamedTuple):
-    """Of a program in the grid, which is (partitions * q_blocks,)."""
+    """A program's place in the grid, which is (partitions * q_blocks,)."""
 
     partition: tl.tensor
     partitions: tl.tensor
@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Of one sequence, or of a vector of them."""
+    """The keys, queries and steps of one sequence, or of a vector of them."""
 
     origin: tl.tensor  # its start in the cache or the indices, or its row in the table
     kv_len: tl.tensor  # with a second cache, that one's positions follow from the next whole tile
@@ -54,6 +54,8 @@ class Cursor(NamedTuple):
 
 
 class Split(NamedTuple):
+    """One program's share of a work item: its query rows, and a range of the keys."""
+
     first_row: tl.tensor  # token * heads + head
     rows: tl.tensor
     start: tl.tensor  # positions in the sequence
@@ -106,6 +108,7 @@ def load_clamped(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tens
 
 @triton.jit
 def _count_selected(source: Source, token: tl.tensor) -> tl.tensor:
+    """How many of its top-k indices a query token reads."""
     if source.extents is None:
         count = token * 0 + source.capacity
     else:
@@ -115,7 +118,10 @@ def _count_selected(source: Source, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def measure(batch: Batch, sequence: tl.tensor, place: Place, S: tl.constexpr) -> Extent:
-    """A sequence beyond the batch has no queries. Masked loads would wait for each other on AMD."""
+    """The extent of a sequence, or of a vector of them. One beyond the batch has no queries.
+
+    Its number is clamped and not masked, as masked loads would wait for each other on AMD.
+    """
     kv, at = batch.kv, tl.minimum(sequence, batch.size - 1)
     origin = at
     if S.addressing == "topk":
@@ -179,6 +185,7 @@ def _count_work(extents: Extent, live: tl.tensor) -> tuple:
 def _skip_finished(
     ends: tl.tensor, step: tl.tensor, sequence: tl.tensor, sequence_step: tl.tensor
 ) -> tuple:
+    """Passes the sequences that end by `step`. Gives the next one, and the step where it begins."""
     finished = ends <= step
     sequence += tl.sum(finished.to(tl.int32), 0)
     return sequence, tl.max(tl.where(finished, ends, sequence_step), 0)
@@ -197,7 +204,7 @@ def find_range(
     for first in range(near.shape[0], live, far.shape[0]):
         more, tokens = _count_work(measure(batch, first + far, place, S), first + far < live)
         used, busy = _add_steps(used, tl.reduce(more, 0, _add_steps)), busy + tokens
-    partition, partitions = place[0], place[1]
+    partition, partitions = place.partition, place.partitions
     steps = tl.maximum(used, partitions * S.upkeep_steps)  # a shorter range would not pay its way
     each, spare = steps // partitions, steps % partitions  # so that no product can overflow
     start = tl.minimum(partition * each + partition * spare // partitions, used)
@@ -261,6 +268,7 @@ def take_split(
 
 @triton.jit
 def first_span(split: Split, S: tl.constexpr) -> Span:
+    """The split's positions in the first cache."""
     stop = split.stop
     if S.extra is not None:
         stop = tl.minimum(stop, split.first_len)
@@ -269,6 +277,7 @@ def first_span(split: Split, S: tl.constexpr) -> Span:
 
 @triton.jit
 def extra_span(split: Split, S: tl.constexpr) -> Span:
+    """The split's positions in the second cache. It is empty if the split ends in the first."""
     before = (split.first_len + (S.block_n - 1)) // S.block_n * S.block_n
     return Span(split.origin, tl.maximum(split.start - before, 0), split.stop - before)
 
@@ -280,6 +289,7 @@ def _partition_at(step: tl.tensor, steps: tl.tensor, place: Place) -> tl.tensor:
 
 @triton.jit
 def find_group(split: Split, steps: tl.tensor, place: Place, S: tl.constexpr) -> SplitGroup:
+    """The partitions that share this split's item, on a line of so many steps."""
     first = _partition_at(split.item_start, steps, place)
     count = _partition_at(split.item_stop - 1, steps, place) - first + 1
     count = tl.where((split.rows > 0) & S.split, count, 1)

@@ -61,14 +61,14 @@ def _slot_pointers(
 def code_pointers(
     data: tl.tensor, slots: tl.tensor, F: tl.constexpr, C: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """To where section C of each slot starts, as pointers to TYPE."""
+    """Pointers to TYPE, at the start of section C of each slot."""
     rows = _slot_pointers(data, slots, F.page_size, F.page_stride, F.token_stride, TYPE)
     return rows + C.offset * 8 // TYPE.primitive_bitwidth
 
 
 @triton.jit
 def scale_pointers(source: Source, slots: tl.tensor, F: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """To the first scale of section C of each slot: fp32, or else bytes."""
+    """Pointers to the first scale of section C of each slot: to fp32, or else to bytes."""
     TYPE: tl.constexpr = tl.float32 if C.scale_encoding == "fp32" else tl.uint8
     base = source.scales if F.scale_place == "tensor" else source.data
     rows = _slot_pointers(base, slots, F.page_size, F.scale_page_stride, F.scale_token_stride, TYPE)
@@ -89,14 +89,14 @@ def row_offsets(
     rows: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, ALIGNMENT: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of rows of q or of the output."""
+    """The offsets in elements of rows of q or of the output, as multiples of ALIGNMENT."""
     tokens, heads = (rows // S.heads).to(tl.int64), (rows % S.heads).to(tl.int64)
     return (tokens * (token_stride // ALIGNMENT) + heads * (head_stride // ALIGNMENT)) * ALIGNMENT
 
 
 @triton.jit
 def query_pointers(queries: Queries, rows: tl.tensor, S: tl.constexpr) -> tuple:
-    """To the latent and RoPE parts of each row."""
+    """Pointers to the latent part and to the RoPE part of each query row."""
     latent = queries.latent + row_offsets(
         rows, queries.token_stride, queries.head_stride, S.q_alignment, S
     )

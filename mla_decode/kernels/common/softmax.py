@@ -1,4 +1,4 @@
-"""Online softmax in base 2: scales, masks and the step. TOKENS is the scores' axis of tokens."""
+"""Online softmax in base 2: scales, masks and the update. TOKENS is the scores' token axis."""
 
 import triton
 import triton.language as tl
@@ -17,6 +17,7 @@ TOKENS_PER_ACCUMULATOR = tl.constexpr(2**15)
 
 @triton.jit
 def load_score_scale(queries: Queries) -> tl.tensor:
+    """The factor from Q's products with the keys to scores in base 2."""
     scale = queries.sm_scale * LOG2_E
     if queries.scale is not None:
         scale *= tl.load(queries.scale)
@@ -52,6 +53,7 @@ def hide_unseen(
     scores: tl.tensor, split: Split, positions: tl.tensor, present: tl.tensor, rows: tl.tensor,
     TOKENS: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """The scores, with -inf for absent tokens and for those that a causal mask hides."""
     visible = tl.expand_dims(present, 1 - TOKENS)
     if S.causal:
         counts = tl.expand_dims(count_visible(split, rows, S), TOKENS)
@@ -60,7 +62,7 @@ def hide_unseen(
 
 
 @triton.jit
-def softmax_step(
+def update_softmax(
     scores: tl.tensor, row_max: tl.tensor, sums: tl.tensor, TOKENS: tl.constexpr
 ) -> tuple:
     """One tile's weights, the factor that rescales all earlier ones, and the new state.

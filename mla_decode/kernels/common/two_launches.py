@@ -25,15 +25,20 @@ _COMBINERS = 2, 4  # for each decoding program: its two ends, and programs for e
 def leave_notes(results: Results, ends: tl.tuple, S: tl.constexpr) -> None:
     """Tell `combine_kernel` of this program's shared items. `ends` is as `note_end` leaves it."""
     notes = lay_out_partials(results, S).notes + tl.program_id(0) * 8
-    for field in tl.static_range(8):
-        tl.store(notes + field, ends[field // 4][field % 4])
+    continued, opened = ends
+    for field in tl.static_range(4):
+        tl.store(notes + field, continued[field])
+        tl.store(notes + 4 + field, opened[field])
 
 
 @triton.jit
 def _combine_part(
     results: Results, group: SplitGroup, place: Place, SPLITS: tl.constexpr, S: tl.constexpr
 ) -> None:
-    """A block lies within one row, which spares Triton all changes of layout."""
+    """Combines this program's blocks of an item's output, SPLITS partials at a time.
+
+    A block lies within one row, which spares Triton all changes of layout.
+    """
     width: tl.constexpr = min(_COMBINE_BLOCK // SPLITS, S.value_width)
     splits, within = tl.arange(0, SPLITS)[:, None, None], tl.arange(0, width)[None, None, :]
     part = place.partition - group.first_partition + group.splits * tl.program_id(2)

@@ -25,7 +25,7 @@ from ..common.softmax import (
     TOKENS_PER_ACCUMULATOR,
     hide_unseen,
     load_score_scale,
-    softmax_step,
+    update_softmax,
 )
 from ..common.two_launches import leave_notes
 from .loaders import load_section, unpack
@@ -40,14 +40,14 @@ from .products import (
 
 
 class SoftmaxState(NamedTuple):
-    row_max: tl.tensor
+    row_max: tl.tensor  # (rows,)
     sums: tl.tensor  # shaped like the scores
     acc: tuple  # the latent values, then the RoPE values if V has them
 
 
 @triton.jit
 def _zeros(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """A product's result: WIDTH for each query row."""
+    """Zeros like a product's result: (rows, WIDTH) on NVIDIA, and (WIDTH, rows) on AMD."""
     shape: tl.constexpr = (S.block_m, WIDTH) if token_axis(S) == 1 else (WIDTH, S.block_m)
     return tl.zeros(shape, tl.float32)
 
@@ -56,6 +56,7 @@ def _zeros(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
 def _add_scores(
     scores: tl.tensor, q: tl.tuple, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
+    """Adds the product of Q's terms and section C of the tile's keys to the scores."""
     keys = unpack(tile, token_axis(S) == 1, C, S)
     for term in tl.static_range(len(q)):
         for plane in tl.static_range(len(keys)):
@@ -74,6 +75,7 @@ def _add_scores(
 def _add_values(
     acc: tl.tuple, weights: tl.tensor, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
 ) -> tuple:
+    """Adds the product of the weights and section C of the tile to each plane's accumulator."""
     values, added = unpack(tile, token_axis(S) == 0, C, S), ()
     for plane in tl.static_range(count_planes(C, S)):
         if token_axis(S) == 1:
@@ -95,6 +97,7 @@ def _scale_all(tensors: tl.tuple, factor: tl.tensor) -> tuple:
 def _add_set_aside(
     acc: tl.tuple, row_max: tl.tensor, aside: tl.tuple, aside_max: tl.tensor, S: tl.constexpr
 ) -> tuple:
+    """The sum of the accumulators and those that were set aside under an earlier row max."""
     rescale, added = tl.expand_dims(tl.exp2(aside_max - row_max), token_axis(S)), ()
     for at in tl.static_range(len(acc)):
         added += (acc[at] + aside[at] * rescale,)
@@ -106,23 +109,24 @@ def _attend_span(
     state: SoftmaxState, queries: Queries, source: Source, split: Split, span: Span,
     F: tl.constexpr, S: tl.constexpr, CONTINUES: tl.constexpr,
 ) -> SoftmaxState:  # fmt: skip
-    """Add one cache's tokens to the state."""
+    """Adds one cache's tokens to the state. CONTINUES says that it already holds another's."""
     TOKENS: tl.constexpr = token_axis(S)
     PLANES: tl.constexpr = count_planes(F.latent, S)
-    P_SCALE: tl.constexpr = 2.0**8 if S.arithmetic == "native-fp8" else 2.0**14  # for small weights
+    # Weights are at most 1. Scaled up, the small ones keep their precision in fp16 or fp8.
+    WEIGHT_SCALE: tl.constexpr = 2.0**8 if S.arithmetic == "native-fp8" else 2.0**14
     q_latent, q_rope, scale = load_q(queries, split, F, S)
-    unit = load_cache_scale(source, F)
-    scale = tl.expand_dims(scale * load_score_scale(queries) * unit, TOKENS)
+    v_scale = load_cache_scale(source, F)
+    scale = tl.expand_dims(scale * load_score_scale(queries) * v_scale, TOKENS)
     row_max, sums, acc = state
     acc = split_planes(acc[0], PLANES) + acc[1:]
     if CONTINUES:
-        unit = tl.where(unit == 0, 2.0**-60, unit)
-        acc = _scale_all(acc, P_SCALE / unit)
+        v_scale = tl.where(v_scale == 0, 2.0**-60, v_scale)
+        acc = _scale_all(acc, WEIGHT_SCALE / v_scale)
     aside, aside_max = _scale_all(acc, 0.0), row_max
 
     # Counted from zero, or Triton 3.9 loses track of alignment and loads single elements.
-    for step in range(tl.cdiv(span.stop - span.start, S.block_n)):
-        first, within = span.start + step * S.block_n, tl.arange(0, S.block_n)
+    for tile in range(tl.cdiv(span.stop - span.start, S.block_n)):
+        first, within = span.start + tile * S.block_n, tl.arange(0, S.block_n)
         positions = first + within
         if S.addressing == "paged" and F.page_size % S.block_n == 0:  # one page holds the tile
             slot, found = find_slots(source, span, load_entries(source, span, first, S), first, S)
@@ -143,26 +147,27 @@ def _attend_span(
         else:
             scores = _add_scores(scores, q_latent, latent, F.latent, S) * scale
         scores = hide_unseen(scores, split, positions, present, tl.arange(0, S.block_m), TOKENS, S)
-        weights, rescale, row_max, sums = softmax_step(scores, row_max, sums, TOKENS)
-        weights = (weights * P_SCALE).to(operand_type(F.latent, S.arithmetic))
+        weights, rescale, row_max, sums = update_softmax(scores, row_max, sums, TOKENS)
+        weights = (weights * WEIGHT_SCALE).to(operand_type(F.latent, S.arithmetic))
         earlier = _scale_all(acc, rescale)
         added = _add_values(earlier, weights, latent, F.latent, S)
         if F.latent.width < S.value_width:
             added += _add_values(earlier[PLANES:], weights, rope, F.rope, S)
         acc = added
         if not S.split:
-            if (span.start + (step + 1) * S.block_n) % TOKENS_PER_ACCUMULATOR == 0:
+            if (span.start + (tile + 1) * S.block_n) % TOKENS_PER_ACCUMULATOR == 0:
                 aside, aside_max = _add_set_aside(acc, row_max, aside, aside_max, S), row_max
                 acc = _scale_all(acc, 0.0)
 
     if not S.split:
         acc = _add_set_aside(acc, row_max, aside, aside_max, S)
     acc = (join_planes(acc[:PLANES]),) + acc[PLANES:]
-    return SoftmaxState(row_max, sums, _scale_all(acc, unit / P_SCALE))
+    return SoftmaxState(row_max, sums, _scale_all(acc, v_scale / WEIGHT_SCALE))
 
 
 @triton.jit
 def _store_values(rows: tl.tensor, acc: tl.tuple, wanted: tl.tensor, S: tl.constexpr) -> None:
+    """Stores the accumulators of the `wanted` rows at the pointers `rows`."""
     TOKENS: tl.constexpr = token_axis(S)
     rows, wanted = tl.expand_dims(rows, TOKENS), tl.expand_dims(wanted, TOKENS)
     columns = tl.expand_dims(tl.arange(0, acc[0].shape[TOKENS]), 1 - TOKENS)

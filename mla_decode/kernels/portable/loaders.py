@@ -16,7 +16,7 @@ def _is_nvidia(arch: str) -> bool:
 
 @triton.constexpr_function
 def code_type(encoding: str, arch: str) -> tl.dtype:
-    """Bytes, where the target cannot convert the encoding by itself."""
+    """The type to load codes as. It is uint8 where the target cannot convert the encoding."""
     e4m3 = arch == "gfx950" or (_is_nvidia(arch) and int(arch[3:]) >= 89)
     types = {"bf16": tl.bfloat16, "fp16": tl.float16}
     types["e4m3"] = tl.float8e4nv if e4m3 else tl.uint8
@@ -78,7 +78,7 @@ def _load_scales(
     source: Source, slots: tl.tensor, present: tl.tensor, F: tl.constexpr, C: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(tile, blocks, 1) fp32."""
+    """The block scales of section C, as (tile, blocks, 1) fp32."""
     scales = _load_rows(scale_pointers(source, slots, F, C), present, C.width // C.block, S)
     if C.scale_encoding == "e8m0":
         bits = scales.to(tl.int32) << 23
@@ -122,7 +122,7 @@ def _load_values(
 
 @triton.jit
 def _pin(values: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Opaque, or on NVIDIA Triton would move the scaling behind shared memory, and repeat it."""
+    """Hides scaled values, or on NVIDIA Triton would move the scaling behind shared memory."""
     if C.block > 0 and _is_nvidia(S.arch):
         values = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2

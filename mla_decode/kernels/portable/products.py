@@ -84,7 +84,10 @@ def _to_terms(q: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tuple:
 
 @triton.jit
 def load_q(queries: Queries, split: Split, F: tl.constexpr, S: tl.constexpr) -> tuple:
-    """The terms of the latent and RoPE parts, and the factor that each row's scores then lack."""
+    """The split's Q as terms of its latent part and of its RoPE part, and a (rows,) descale.
+
+    For fp16 or fp8 operands each row is scaled into range. Its scores times the descale undo that.
+    """
     TOKENS: tl.constexpr = token_axis(S)
     TYPE: tl.constexpr = operand_type(F.latent, S.arithmetic)
     rows = tl.arange(0, S.block_m)
