@@ -16,14 +16,19 @@ from .listing import Instruction, loads_to_lds
 from .offline import example_cache
 
 DEVICE = Device("gfx950", "gfx950", 4)
-TILES = 6  # in the sequence that is measured
+TILES = 4  # in the sequence that is measured
+CALLS = {
+    **dict.fromkeys(["bf16", "fp8", "mxfp4"], ("contiguous", "paged")),
+    "fp16": ("paged",),
+    **dict.fromkeys(["v3.2", "v4", "v4.1-fp8", "v4.1-fp4"], ("topk",)),
+}
 
 
 class Figures(NamedTuple):
     listing: str
     block_n: int
     before_loads: list[Instruction]  # up to the first load from the cache
-    step: list[Instruction]  # one turn of the steady loop, from one tile's loads to the next's
+    step: list[Instruction]  # one turn of the steady loop, from its first matrix instruction on
     after_loop: list[Instruction]  # from the last matrix instruction on
 
     def metadata(self, name: str) -> int:
@@ -43,11 +48,12 @@ def measure(kv_format: str, *arguments: Any, **keywords: Any) -> Figures:
     with emulate("gfx950", tracing=True) as gpu:
         mla.decode(*arguments, **keywords, backend="gfx950", return_lse=True, max_sms=1)
     ((_, listing, trace),) = gpu.launches
-    loads = [at for at, instruction in enumerate(trace) if loads_to_lds(instruction)]
+    first_load = next(at for at, instruction in enumerate(trace) if loads_to_lds(instruction))
     products = [at for at, instruction in enumerate(trace) if "mfma" in instruction.opcode]
-    starts = loads[:: len(loads) // (TILES + 1)]  # the last step requests a tile of absent tokens
-    step, after_loop = trace[starts[2] : starts[3]], trace[products[-1] + 1 :]
-    return Figures(listing, block_n_of(kv_format), trace[: loads[0]], step, after_loop)
+    turns = [at for at in products if trace[at] is trace[products[0]]]
+    starts = turns[:: len(turns) // TILES]  # with more than 16 rows, a tile takes several turns
+    step, after_loop = trace[starts[1] : starts[2]], trace[products[-1] + 1 :]
+    return Figures(listing, block_n_of(kv_format), trace[:first_load], step, after_loop)
 
 
 def _measure_example(kv_format: str, addressing: str) -> Figures:
@@ -60,7 +66,8 @@ def _measure_example(kv_format: str, addressing: str) -> Figures:
         "paged": mla.BlockTable(slots[None, : length // 64], indptr[1:]),
         "topk": mla.TopK(slots[None]),
     }
-    q = torch.zeros(1, 16, format_named(kv_format).key_width, dtype=torch.bfloat16)
+    dtype = torch.float16 if kv_format == "fp16" else torch.bfloat16
+    q = torch.zeros(1, 16, format_named(kv_format).key_width, dtype=dtype)
     cache = example_cache(kv_format, pages=length // 64)
     qo_indptr = None if addressing == "topk" else slots[:2]
     return measure(kv_format, q, cache, where[addressing], sm_scale=1.0, qo_indptr=qo_indptr)
@@ -72,8 +79,8 @@ def main() -> None:
     print("| Cache | Addressing | Registers |", end=" ")
     print("Per 64 tokens | Before the first load | After the loop |")
     print("|---" * 6 + "|")
-    for kv_format in "bf16", "fp8", "mxfp4":
-        for addressing in "contiguous", "paged":
+    for kv_format, addressings in CALLS.items():
+        for addressing in addressings:
             found = _measure_example(kv_format, addressing)
             counts = found.per_64_tokens, len(found.before_loads), len(found.after_loop)
             cells = kv_format, addressing, found.metadata("vgpr_count"), *map(round, counts)

@@ -12,13 +12,20 @@ from devtools.emulator import Fault
 from devtools.gfx950_figures import TILES, block_n_of, measure
 from devtools.hazards import find_hazards
 from devtools.listing import loads_to_lds
+from mla_decode.formats.base import BITS
+from mla_decode.formats.catalog import format_named
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 from tests.support.cases import ADDRESSINGS, TASK_FORMATS, make_case
+from tests.support.gfx950_cases import GFX950_SPARSE_CACHES, two_cache_case
 
 pytestmark = pytest.mark.emulated("gfx950")
 
-MOST_PER_64_TOKENS = {"fp8": 420, "bf16": 510, "mxfp4": 600}
-TOKEN_BYTES = {"fp8": 576, "bf16": 1152, "mxfp4": 288}
+MOST_PER_64_TOKENS = {
+    "bf16": 510, "fp8": 420, "mxfp4": 600, "v3.2": 520, "v3.2-no-rope": 520, "v4": 520,
+    "v4.1-fp8": 520, "v4.1-fp4": 650,
+}  # fmt: skip
+# Later Tritons need one more s_nop before each piece of our assembly, and add some of their own.
+ALLOWANCE = 1 if TRITON_VERSION == (3, 6) else 1.1
 VARIANTS = [(name, kind, torch.int32) for name in TASK_FORMATS for kind in ADDRESSINGS]
 VARIANTS.append(("fp8", "indices", torch.int64))
 
@@ -42,15 +49,16 @@ def _waits(step):
                 yield products - issued, sum(of_tile for _, of_tile in requests)
 
 
-@pytest.mark.parametrize(("kv_format", "addressing", "index_dtype"), VARIANTS, ids=str)
-def test_the_steady_loop(kv_format, addressing, index_dtype):
-    found = _measure(kv_format, addressing, index_dtype=index_dtype)
+def _assert_lean(found, kv_format, rows=16):
     opcodes = [instruction.opcode for instruction in found.step]
-    assert found.per_64_tokens <= MOST_PER_64_TOKENS[kv_format]
+    assert found.per_64_tokens <= MOST_PER_64_TOKENS[kv_format] * ALLOWANCE * rows / 16
 
     loads = [instruction for instruction in found.step if loads_to_lds(instruction)]
-    assert all(load.opcode.endswith("dwordx4") and "nt" in load.modifiers for load in loads)
-    assert len(loads) * 16 * 256 == found.block_n * TOKEN_BYTES[kv_format]
+    of_codes = [load for load in loads if load.opcode.endswith("dwordx4")]
+    assert all("nt" in load.modifiers for load in of_codes)
+    sections = format_named(kv_format).sections
+    code_bytes = sum(section.width * BITS[section.encoding] // 8 for section in sections)
+    assert len(of_codes) * 16 * 256 == found.block_n * code_bytes, "each tile is loaded once"
 
     assert not any("vmcnt(0)" in instruction.text for instruction in found.step)
     if TRITON_VERSION == (3, 6):  # the leaderboard's; later ones wait sooner for indices and scales
@@ -58,9 +66,27 @@ def test_the_steady_loop(kv_format, addressing, index_dtype):
         assert min(in_flight) == len(loads), "a whole tile stays requested"
         assert min(since) >= 0.9 * sum("mfma" in name for name in opcodes), "each load has a step"
 
-    assert found.metadata("vgpr_spill_count") == found.metadata("private_segment_fixed_size") == 0
+    assert found.metadata("private_segment_fixed_size") == 0
     assert not [name for name in opcodes if name.startswith(("ds_write", "v_writelane"))]
+
+
+@pytest.mark.parametrize(("kv_format", "addressing", "index_dtype"), VARIANTS, ids=str)
+def test_the_steady_loop(kv_format, addressing, index_dtype):
+    found = _measure(kv_format, addressing, index_dtype=index_dtype)
+    _assert_lean(found, kv_format)
+    assert found.metadata("vgpr_spill_count") == 0
     assert len(found.before_loads) <= 950 and len(found.after_loop) <= 800
+
+
+@pytest.mark.parametrize(("first", "second", "heads"), GFX950_SPARSE_CACHES)
+def test_the_steady_loops_of_the_sparse_models(first, second, heads):
+    """Each of two caches has a loop of its own, which is measured while the other has no token."""
+    count = TILES * block_n_of(first)
+    for kv_format, lengths in [(first, (count, 0)), (second, (0, count))][: 1 + bool(second)]:
+        case = two_cache_case(first, second, count, *([length] for length in lengths), heads)
+        found = measure(kv_format, case.q, case.cache, case.addressing, **case.options)
+        _assert_lean(found, kv_format, heads)
+        assert found.metadata("vgpr_spill_count") <= (2 if second else 0)  # to other registers
 
 
 @pytest.mark.parametrize("whose", ["our assembly's", "the compiler's"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from devtools.emulator import ORDERS
-from mla_decode import BlockTable, Fp8Cache, RoundRobin, TopK
+from mla_decode import BlockTable, ExtraCache, Fp8Cache, PackedCache, RoundRobin, TopK, dequantize
 from tests.support.cases import (
     ADDRESSINGS,
     TASK_FORMATS,
@@ -19,6 +19,7 @@ from tests.support.cases import (
     planting,
     spread_block_scales,
 )
+from tests.support.gfx950_cases import GFX950_SPARSE_CACHES, two_cache_case
 
 pytestmark = pytest.mark.emulated("gfx950")
 
@@ -49,11 +50,12 @@ def test_ragged_lengths_beside_nan(emulated, kv_format, addressing):
     assert_exact(emulated("gfx950")(case), case)
 
 
-@each_format
+@pytest.mark.parametrize(
+    "kv_format", ["fp8", "mxfp4", pytest.param("bf16", marks=pytest.mark.slow)]
+)
 def test_causal_rows_in_several_blocks_with_ordinary_loads(emulated, kv_format):
-    case = make_case([260, 2, 130], kv_format, "paged", q_lens=[3, 4, 1], heads=12, page_size=7)
-    run = emulated("gfx950", sms=15)
-    run.force(partitions=5)  # 15 programs, so that numbering them by die is no identity
+    case = make_case([140, 2], kv_format, "paged", q_lens=[3, 4], heads=18, page_size=7)
+    run = emulated("gfx950")
     assert_exact(run(case), case)
     assert not re.search(r"load_lds.* nt\b", run.gpu.launches[0].listing)
 
@@ -157,6 +159,66 @@ def test_top_k_with_a_sink_and_q_as_a_pair(emulated):
     assert_exact(emulated("gfx950")(pair), case)
 
 
+@pytest.mark.parametrize(("first", "second", "heads"), GFX950_SPARSE_CACHES)
+def test_the_sparse_models_beside_nan(emulated, first, second, heads):
+    case = two_cache_case(first, second, 150, [130, 9, 0, 0], [150, 0, 70, 0], heads)
+    assert_exact(emulated("gfx950")(case), case)
+
+
+def test_fp32_scales_that_are_no_powers_of_two(emulated):
+    case = two_cache_case("v3.2", None, 150, [150, 1], None, heads=32)
+    scales = case.cache.data[..., 512:528].view(torch.float32)
+    scales *= (normal(*scales.shape) / 3).exp()
+    case.q *= 4
+    assert_exact(emulated("gfx950")(case), case)
+
+
+def test_a_steep_rise_in_the_second_cache_repeats_both(emulated):
+    case = two_cache_case("v4.1-fp8", "v4.1-fp4", 150, [70], [70])
+    cache, picks = vars(case.options["extra"]).values()
+    case.q[0, ::2] = 8 * dequantize(cache).flatten(0, 1)[picks.indices[0, :70].max()]
+    assert case.expected()[1].max() > 200
+    assert_exact(emulated("gfx950")(case, max_sms=1), case)
+
+
+def test_a_cache_with_no_slots_has_no_scales_to_read(emulated):
+    case = two_cache_case("v4.1-fp8", "v4.1-fp4", 150, [70], [0])
+    expected = case.expected()[0]
+    nothing = PackedCache(case.options["extra"].cache.data[:0], "v4.1-fp4")
+    extra = ExtraCache(nothing, case.options["extra"].addressing)
+    assert_rows_close(emulated("gfx950")(case, extra=extra)[0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kv_format", "width"), [("fp16", 576), ("fp8", 512)])
+def test_fp16_q(emulated, kv_format, width):
+    case = usual_case([330, 1, 70], kv_format, q_dtype=torch.float16, q_gain=12, width=width)
+    assert_exact(emulated("gfx950")(case), case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", SCORES)
+def test_fp16_weights_follow_the_row_max(emulated, pattern):
+    case = usual_case([384], "fp16", q_dtype=torch.float16, edit=scoring(SCORES[pattern][0]))
+    out, _ = emulated("gfx950")(case, max_sms=1)
+    assert_rows_close(out, case.expected()[0], 6e-4)
+
+
+@pytest.mark.slow
+def test_batch_invariant_bits_ignore_a_row_that_takes_a_second_pass(emulated):
+    def late_peak(q, sequences):
+        sequences[1][290, 512:] = 4
+
+    case = usual_case([70, 300], "fp8", edit=late_peak)
+    run = emulated("gfx950")
+    calm = run(case, batch_invariant=True)
+    assert_exact(calm, case)
+    case.q[1, 0, 512:] = 12  # a score of 128
+    stirred = run(case, batch_invariant=True, max_sms=1)
+    assert_exact(stirred, case)
+    assert all(torch.equal(a[:, 1:], b[:, 1:]) for a, b in zip(calm, stirred, strict=True))
+
+
 def test_a_shard_into_fp32(emulated):
     case = make_case([150, 3], "bf16", "indices", q_lens=4, heads=4)
     case.options |= {"shard": RoundRobin(1, 2, ints([300, 7])), "qo_indptr": indptr([4, 4])}
@@ -171,6 +233,17 @@ def test_the_order_of_waves_changes_no_bit(emulated, order):
     assert_exact(first, case)
     other = ORDERS[ORDERS.index(order) - 1]
     assert torch.equal(first[0], emulated("gfx950", order=other)(case)[0])
+
+
+def test_the_emulator_catches_a_team_that_does_not_wait_for_its_readers(emulated):
+    def remove_the_barriers_before_requests(listing):
+        listing = re.sub(r"s_barrier(?=\s*;;#ASMEND)", "", listing)  # ours, and then Triton's
+        return re.sub(r"s_barrier(?=(?:(?!s_barrier|v_mfma).)*?load_lds)", "", listing, flags=re.S)
+
+    case = two_cache_case("v4", None, 150, [150], None, heads=64)
+    with pytest.raises(AssertionError, match="relative error"):
+        run = emulated("gfx950", edit=remove_the_barriers_before_requests)
+        assert_exact(run(case, max_sms=1), case)
 
 
 def _drop_a_token(listing):

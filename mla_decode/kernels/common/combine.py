@@ -42,6 +42,15 @@ def partial_row(group: SplitGroup, split: tl.tensor, place: Place, S: tl.constex
 
 
 @triton.jit
+def spare_partial(partials: Partials, S: tl.constexpr) -> tl.tensor:
+    """The last partial's (block_m, value width) fp32, which no split takes.
+
+    By `partial_row`, only an item that began in the last partition could, and that is not shared.
+    """
+    return partials.stats - S.block_m * S.value_width
+
+
+@triton.jit
 def no_ends(place: Place) -> tuple:
     """The shared items that a range continues and opens. One that it lacks has no splits."""
     zero = place.partition * 0
