@@ -81,7 +81,8 @@ def test_each_form_keeps_the_leaderboards_rules(form, load):
     text = _text(form)
     assert text.startswith("#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n")
     assert "stream" not in text.lower() and "\t" not in text
-    assert packed_size(text) <= MOST_PACKED_CHARACTERS - bundler.ROOM_FOR_EDITS
+    room = bundler.ROOM_FOR_ROWS if form == "tuned" else bundler.ROOM_FOR_EDITS
+    assert packed_size(text) + room <= MOST_PACKED_CHARACTERS
     assert re.fullmatch(FORMS[form][1], _kernels(load(text)))
 
     tree = ast.parse(text)
@@ -110,9 +111,9 @@ def test_a_file_that_is_short_of_room_loses_only_prose_and_from_its_end(monkeypa
 
 
 def test_a_table_whose_winners_do_not_fit_loses_the_rarer_exact_kernel(load, monkeypatch):
-    room = packed_size(without_prose(_text("default"))) + bundler.ROOM_FOR_EDITS + 2_000
+    room = packed_size(without_prose(_text("default"))) + 3_000
     monkeypatch.setattr(bundler, "MOST_PACKED_CHARACTERS", room)
-    with pytest.warns(UserWarning, match=r"lacks 'portable'\. Each of the 6 rows"):
+    with pytest.warns(UserWarning, match="lacks 'portable'"):
         submission = load(bundler.bundle(*FORMS["tuned"][0]))
     assert _kernels(submission) == "aiter gfx950 torch"
     assert [row[2] for row in submission.SPLITS].count("gfx950") == 24

@@ -22,6 +22,7 @@ from .trimming import with_short_prose, without_methods, without_prose, without_
 from .upload import BANNED_WORD, MOST_PACKED_CHARACTERS, check_upload, packed_size
 
 ROOM_FOR_EDITS = 3_000  # packed characters, which is about 150 lines of code
+ROOM_FOR_ROWS = 500  # all that is kept free where more would cost a kernel
 _ROOT = Path(__file__).with_name(
     "submission.py"
 )  # where the linker takes the file's own text to be
@@ -30,8 +31,8 @@ _PROSE_ENDS = (
 )
 
 
-def _has_room(text: str) -> bool:
-    return packed_size(text) <= MOST_PACKED_CHARACTERS - ROOM_FOR_EDITS
+def _has_room(text: str, room: int = ROOM_FOR_EDITS) -> bool:
+    return packed_size(text) + room <= MOST_PACKED_CHARACTERS
 
 
 def _fit(start: str, sections: Sequence[Section], end: str) -> str:
@@ -93,11 +94,11 @@ def bundle(kv_format: str | None, backend: str | None, table: Tuning | None) -> 
         raise ValueError(f"backend {backend!r} needs format fp8, not {kv_format}")
     text = _write(kv_format, backend, table, allowed)
     named = [] if table is None else [row.kernel for row in tuned_rows(table, kv_format, allowed)]
-    if backend is None and "portable" in named and not _has_room(text):
+    if backend is None and "portable" in named and not _has_room(text, ROOM_FOR_ROWS):
         spare = min("portable", "gfx950", key=named.count)
         warnings.warn(
             f"The leaderboard has no room for both exact kernels, so the file lacks {spare!r}. "
-            f"Each of the {named.count(spare)} rows that named it takes its next fastest kernel.",
+            "Any shape that it won takes its next fastest kernel.",
             stacklevel=2,
         )
         text = _write(kv_format, backend, table, [k for k in allowed if k.name != spare])
