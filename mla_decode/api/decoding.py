@@ -9,7 +9,7 @@ from ..formats.catalog import Cache, cache_parts
 from ..problem.addressing import Addressing, ExtraCache, RoundRobin, TopK, addressing_parts
 from ..problem.call import Factors, Operands, Options
 from ..runtime.table_file import TuningTable
-from .submit import submit
+from .submit import run_eagerly, submit
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -46,12 +46,12 @@ def flatten_call(
     kind, extents, indices, equal_length = addressing_parts(addressing)
     q, q_rope = (q, None) if type(q) is torch.Tensor else split_pair("q", q)
     extra_kind = extra_factor = dealing = total_lengths = None
-    second: tuple[Any, Any, Any, Any] = None, None, None, None
+    extra_data = extra_scale = extra_lengths = extra_indices = None
     if extra is not None:
         if not (isinstance(extra, ExtraCache) and isinstance(extra.addressing, TopK)):
             raise TypeError("extra must be an ExtraCache of a cache and a TopK")
-        extra_kind, data, scale, extra_factor = cache_parts("extra cache", extra.cache)
-        second = data, scale, extra.addressing.lengths, extra.addressing.indices
+        extra_kind, extra_data, extra_scale, extra_factor = cache_parts("extra cache", extra.cache)
+        extra_lengths, extra_indices = extra.addressing.lengths, extra.addressing.indices
     if shard is not None:
         if not isinstance(shard, RoundRobin):
             raise TypeError(f"shard must be a RoundRobin, not {type(shard).__name__}")
@@ -59,13 +59,16 @@ def flatten_call(
     if not (backend is None or isinstance(backend, str)):
         raise TypeError(f"backend must be a str or None, not {type(backend).__name__}")
     new = tuple.__new__  # a third of the time of calling the class
-    first = q, kv, kv_scale, extents, indices, qo_indptr, q_rope, None
+    tensors = (
+        q, kv, kv_scale, extents, indices, qo_indptr, q_rope, None,
+        extra_data, extra_scale, extra_lengths, extra_indices, total_lengths, sink, out,
+    )  # fmt: skip
     options = (
         cache_kind, kind, equal_length, bool(causal), bool(return_lse), bool(batch_invariant),
         backend, False, max_sms, extra_kind, dealing,
     )  # fmt: skip
-    operands = new(Operands, first + second + (total_lengths, sink, out))
-    return operands, new(Options, options), new(Factors, (sm_scale, factor, extra_factor))
+    factors = sm_scale, factor, extra_factor
+    return new(Operands, tensors), new(Options, options), new(Factors, factors)
 
 
 class _Keywords(TypedDict, total=False):
@@ -150,5 +153,6 @@ def decode(  # type: ignore[misc]
         q, cache, addressing, sm_scale, qo_indptr, causal, out, return_lse, batch_invariant,
         backend, sink, extra, shard, max_sms,
     )  # fmt: skip
-    result = submit(operands, options, factors, table, check_indices)
+    run = submit if torch.compiler.is_compiling() else run_eagerly  # one call fewer
+    result = run(operands, options, factors, table, check_indices)
     return result if return_lse else result[0]

@@ -82,8 +82,10 @@ def _is_index_tensor(value: object) -> bool:
 
 def on_flat_cache(operands: Operands, options: Options) -> tuple[Operands, Options]:
     """An equal call whose kernel does not depend on the cache's length; or else the same call."""
-    flat = FlatCache.of(options.cache_kind, operands.kv, operands.kv_scale)
     indices, addressing = operands.kv_indices, options.addressing
+    if addressing != "paged" and operands.kv.is_contiguous():  # `without_pages` sees to these
+        return operands, options
+    flat = FlatCache.of(options.cache_kind, operands.kv, operands.kv_scale)
     if flat is None or not (addressing == "contiguous" or _is_index_tensor(indices)):
         return operands, options
     if addressing == "paged":

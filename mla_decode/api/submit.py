@@ -30,14 +30,14 @@ def check_numbers(options: Options, factors: Factors) -> tuple[Options, Factors]
         rank, ranks, block = (whole_number("each of shard's counts", n) for n in options.shard)
         options = options._replace(shard=(rank, ranks, block))
     sm_scale, kv, extra = factors
-    if type(sm_scale) is float and kv is extra is None and abs(sm_scale) <= LARGEST_FACTOR:
-        return options, factors
-    checked = (
+    if type(sm_scale) is float and extra is None and abs(sm_scale) <= LARGEST_FACTOR:
+        if kv is None or (type(kv) is float and abs(kv) <= LARGEST_FACTOR):
+            return options, factors
+    return options, Factors(
         finite_number("sm_scale", sm_scale),
         None if kv is None else finite_number("cache scale", kv),
         None if extra is None else finite_number("extra cache scale", extra),
     )
-    return options, tuple.__new__(Factors, checked)
 
 
 def check_table(table: TuningTable | None) -> TuningTable | None:
@@ -58,7 +58,7 @@ def empty_output(q: torch.Tensor, q_rope: torch.Tensor | None, dtype: torch.dtyp
     return q.new_empty((*q.shape[:2], sum(widths)), dtype=dtype)
 
 
-def _run(
+def run_eagerly(
     operands: Operands,
     options: Options,
     factors: Factors,
@@ -66,6 +66,9 @@ def _run(
     check_indices: bool,
     lse: torch.Tensor | None = None,
 ) -> Result:
+    """It skips torch's dispatcher, to save host time."""
+    if table is not None:
+        check_table(table)
     options, factors = check_numbers(options, factors)
     if isinstance(operands.kv, torch.Tensor) and holds_sequences(operands.kv):
         if check_indices:  # before they are translated, so that an error shows the caller's
@@ -80,7 +83,7 @@ def _decode_into(written: list[torch.Tensor], *values: Any) -> None:
     plain, shard = [take() for _ in Options._fields[:-1]], (take(), take(), take())
     options = Options._make([*plain, None if shard[0] is None else shard])
     factors = Factors(take(), take(), take())
-    _run(operands, options, factors, table_from_text(take()), take(), *written[1:])
+    run_eagerly(operands, options, factors, table_from_text(take()), take(), *written[1:])
 
 
 _decode_op = graph_op("decode", _decode_into)
@@ -93,10 +96,9 @@ def submit(
     table: TuningTable | None = None,
     check_indices: bool = False,
 ) -> Result:
-    if table is not None:
-        check_table(table)
-    if not torch.compiler.is_compiling():  # eager calls skip torch's dispatcher, to save host time
-        return _run(operands, options, factors, table, check_indices)
+    if not torch.compiler.is_compiling():
+        return run_eagerly(operands, options, factors, table, check_indices)
+    table = check_table(table)
     out, lse = operands.out, None
     if out is None:
         out = empty_output(operands.q, operands.q_rope, operands.q.dtype)

@@ -82,7 +82,7 @@ def write_parts(
     factor = None if cache.factor is None else _check_divisor(cache.factor)
     if check_indices:
         check_slots(slots, cache_slots)
-    if in_triton and holds_sequences(cache.data):
+    if in_triton and holds_sequences(cache.data) and not cache.data.is_contiguous():
         cache, slots = flat_for_writing(cache, slots)
         variant, cache_slots = check_write(cache, tokens, rope, slots)
     written, scale = [cache.data], cache.scale

@@ -20,7 +20,7 @@ class DenseCache:
     data: torch.Tensor
 
     def _parts(self) -> CacheParts:
-        return CacheParts("dense", self.data)
+        return tuple.__new__(CacheParts, ("dense", self.data, None, None))  # quicker than the class
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +40,8 @@ class Fp8Cache:
             raise TypeError(f"dtype must be {' or '.join(map(str, FP8_NAMES))}, not {self.dtype}")
         kind = "e4m3" if self.dtype is None else FP8_NAMES[self.dtype]
         if isinstance(self.scale, torch.Tensor):
-            return CacheParts(kind, self.data, self.scale)
-        return CacheParts(kind, self.data, None, self.scale)
+            return tuple.__new__(CacheParts, (kind, self.data, self.scale, None))
+        return tuple.__new__(CacheParts, (kind, self.data, None, self.scale))
 
 
 def _plain_format(name: str, dtype: torch.dtype, encoding: str, width: int) -> CacheFormat:

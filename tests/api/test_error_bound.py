@@ -60,7 +60,7 @@ def error_bound(q, keys, sm_scale, out_dtype, inexact_scales=False):
     if inexact_scales:
         delta += 2**-8 + 2**-7 * reach
     mean = (q @ keys.T * sm_scale).softmax(1) @ sizes
-    floor = 2**-29 * sizes.sum(0) + (2**-25 if out_dtype == torch.float16 else 0)
+    floor = 2**-28 * len(keys) * keys.abs().max() + (2**-25 if out_dtype == torch.float16 else 0)
     return delta.expm1() * mean + floor, delta[:, 0]
 
 

@@ -9,7 +9,7 @@ from mla_decode import BlockTable, indexer
 from mla_decode.core.device import describe_device
 from tests.support.cases import DEVICE, ints, normal
 
-ON_EMULATOR = pytest.param("emulated", marks=[pytest.mark.emulated, pytest.mark.slow])
+ON_EMULATOR = pytest.param("emulated", marks=[pytest.mark.emulated("gfx950"), pytest.mark.slow])
 
 
 @dataclasses.dataclass

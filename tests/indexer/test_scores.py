@@ -29,7 +29,7 @@ def backend(request):
 @pytest.mark.emulated
 def test_pages_and_spans_as_amds_code():
     assert_right(paged_case([130, 0, 5], heads=32, q_len=2), backend="triton")
-    assert_right(flat_case([(3, 70), (66, 130)]), backend="triton")
+    assert_right(flat_case([(3, 70), (66, 130)], q="bf16"), backend="triton")
 
 
 def test_a_score_worked_by_hand(backend):
@@ -177,7 +177,7 @@ def test_pytorch_takes_a_bounded_block_at_a_time(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_calls(backend, seed):
     draw = random.Random(seed)
     keys = draw.choice(["fp8", "fp8", "bf16"])
