@@ -24,8 +24,8 @@ def _power_of_two_from(count: int) -> int:
 def choose_tiling(device: Device, heads: int, q_len: int, fp8_products: bool) -> ScoreTiling:
     """As many query tokens share a tile as the registers allow."""
     hopper_fp8 = device.capability == 90 and fp8_products  # whose Q stays in shared memory
-    most_columns = 256 if hopper_fp8 else 128
-    block_heads = min(max(_power_of_two_from(heads), 16), 128)
+    most_columns = 256 if hopper_fp8 else 64 if device.arch.startswith("gfx1") else 128
+    block_heads = min(max(_power_of_two_from(heads), 16), most_columns, 128)
     block_tokens = min(_power_of_two_from(q_len), most_columns // block_heads, MOST_BLOCK_TOKENS)
     columns = block_tokens * block_heads
     if not device.capability:
