@@ -12,7 +12,6 @@ import mla_decode as mla
 from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.problem.call import Shape
 from mla_decode.runtime.tuning import Entry
-from tests.kernels.test_sparse import selection, sparse_case
 from tests.support.cases import (
     DEVICE,
     GPU,
@@ -23,6 +22,7 @@ from tests.support.cases import (
     make_case,
     normal,
 )
+from tests.support.selections import selection, sparse_case
 
 
 @pytest.fixture(autouse=True)

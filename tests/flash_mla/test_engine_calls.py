@@ -5,8 +5,8 @@ import torch
 
 from mla_decode import flash_mla
 from mla_decode.flash_mla import FlashMLASchedMeta, flash_mla_with_kvcache, get_mla_metadata
-from tests.flash_mla.test_conventions import assert_flash_exact, dense_call, sparse_call, submitted  # noqa: F401
 from tests.support.cases import DEVICE, ints, normal
+from tests.support.flash_calls import assert_flash_exact, dense_call, sparse_call
 
 
 class GraphBuffers:
@@ -45,7 +45,7 @@ def test_deepseek_passes_everything_by_position_and_with_gaps():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_vllm_dense_asks_for_batch_invariance_with_a_schedule(compiled, submitted):  # noqa: F811
+def test_vllm_dense_asks_for_batch_invariance_with_a_schedule(compiled, submitted):
     case, arguments = dense_call()
     metadata, _ = get_mla_metadata(arguments["cache_seqlens"], 32, 1, is_fp8_kvcache=False)
     arguments |= {"tile_scheduler_metadata": metadata, "is_fp8_kvcache": False}
@@ -60,7 +60,7 @@ def test_vllm_dense_asks_for_batch_invariance_with_a_schedule(compiled, submitte
     assert [options.batch_invariant for _, options in submitted] == [False, True]
 
 
-def test_vllm_dense_fp8(submitted):  # noqa: F811
+def test_vllm_dense_fp8(submitted):
     case, arguments = dense_call(kv_format="fp8")
     lengths = arguments["cache_seqlens"]
     metadata, _ = get_mla_metadata(lengths, 32, 1, is_fp8_kvcache=True)
@@ -103,7 +103,7 @@ def _as_sglang_forwards(arguments, schedule, splits, **options):
 
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8"])
 @pytest.mark.parametrize("through_wrapper", [True, False])
-def test_sglang_dense(kv_format, through_wrapper, submitted):  # noqa: F811
+def test_sglang_dense(kv_format, through_wrapper, submitted):
     buffers, fp8 = GraphBuffers(), kv_format == "fp8"
     for lengths, q_len in ([70, 1, 130], 1), ([9], 4):
         case, arguments = dense_call(lengths, kv_format, q_len)
