@@ -14,6 +14,7 @@ from ..formats.catalog import Cache, cache_parts
 from ..formats.layout import byte_views
 from ..kernels.cache_write import WriteVariant, describe_write, write_in_torch
 from ..kernels.common.split_kv import triton_refusal
+from ..kernels.fallback import warn_of_fallback
 from ..problem.index_check import refuse_first
 from ..problem.overlap import apart_from, may_share_memory, share_memory
 from .decoding import Keys, split_pair
@@ -40,7 +41,10 @@ def runs_in_triton(device: torch.device, backend: str | None) -> bool:
     is_gpu = describe_device(device).is_gpu
     if backend == "triton" and (refusal := triton_refusal(device, is_gpu)):
         raise ValueError(f"backend 'triton' cannot run this call: {refusal}")
-    return backend == "triton" or (backend is None and is_gpu and not triton_refusal(device, True))
+    if backend is None and is_gpu and (refusal := triton_refusal(device, is_gpu)):
+        warn_of_fallback(refusal, "triton", "torch")
+        return False
+    return backend == "triton" or (backend is None and is_gpu)
 
 
 def check_slots(slots: torch.Tensor, cache_slots: int) -> None:

@@ -6,9 +6,12 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 import triton
 
 from devtools.offline import example_problem
+from mla_decode.api.writing import runs_in_triton
+from mla_decode.core.device import KNOWN_DEVICES, Device
 from mla_decode.kernels import fallback
 from mla_decode.kernels.common import split_kv
 from mla_decode.kernels.fallback import Missing
@@ -96,6 +99,15 @@ def test_without_triton_calls_take_pytorch_unless_they_name_it(monkeypatch):
         _choose_twice("gfx950", backend="triton")
     name, (warning,) = _choose_twice("gfx950")
     assert name == "torch" and RANGE in warning
+
+
+def test_without_triton_writes_to_a_gpu_take_pytorch_with_one_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    gpu = torch.device("cuda", 7)
+    monkeypatch.setitem(KNOWN_DEVICES, gpu, Device("A100", "sm_80", 108))
+    with pytest.warns(UserWarning, match=RANGE) as said:
+        assert not runs_in_triton(gpu, None) and not runs_in_triton(gpu, None)
+    assert len(said) == 1
 
 
 def test_the_range_is_the_one_that_ci_runs_and_the_docs_state():

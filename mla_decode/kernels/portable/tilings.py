@@ -8,7 +8,6 @@ from ...core.device import Device
 from ...problem.describe import Variant
 from ..interface import Tiling
 
-_WITH_EVERY_FORM = True  # the leaderboard's file has only the one for 16 rows on AMD
 _SMALL = [Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 2)]
 _UNSCALED = "bf16", "fp16", "fp8", "fp8_fnuz"
 _4_BIT = "mxfp4", "v4.1-fp4"
@@ -35,21 +34,20 @@ def _amd_tilings(kv_format: str, arch: str) -> list[Tiling]:
     tilings = _SMALL[::-1] if scaled_fp8 else _SMALL
     if arch == "gfx950":
         tilings = _SMALL[:1] if scaled_fp8 else [Tiling(64, 16, 4, 2), _SMALL[0]]
-        if _WITH_EVERY_FORM and kv_format == "v4":
+        if kv_format == "v4":
             tilings += _SMALL[1:]
         if kv_format == "fp8":
             tilings += [Tiling(block_n, 16, 4, 2, "native-fp8") for block_n in (64, 128)]
         if kv_format == "mxfp4":
             tilings += [Tiling(64, 16, 4, 2, "hardware-mxfp4")]
     tilings = [*tilings, tilings[0]._replace(non_temporal=True)]
-    if _WITH_EVERY_FORM:
-        tilings += [Tiling(32, 32, 4, 2), Tiling(16, 64, 4, 2)] * (kv_format in _UNSCALED)
+    tilings += [Tiling(32, 32, 4, 2), Tiling(16, 64, 4, 2)] * (kv_format in _UNSCALED)
     return tilings
 
 
 @functools.cache
 def portable_tilings(kv_format: str, device: Device) -> list[Tiling]:
-    if device.capability and _WITH_EVERY_FORM:
+    if device.capability:
         return _nvidia_tilings(kv_format, device.arch)
     return _amd_tilings(kv_format, device.arch) if device.arch.startswith("gfx") else _SMALL
 
