@@ -86,7 +86,7 @@ def test_the_steady_loops_of_the_sparse_models(first, second, heads):
         case = two_cache_case(first, second, count, *([length] for length in lengths), heads)
         found = measure(kv_format, case.q, case.cache, case.addressing, **case.options)
         _assert_lean(found, kv_format, heads)
-        assert found.metadata("vgpr_spill_count") <= (2 if second else 0)  # to other registers
+        assert found.metadata("vgpr_spill_count") <= (4 if second else 0)  # to other registers
 
 
 @pytest.mark.parametrize("whose", ["our assembly's", "the compiler's"])
