@@ -8,9 +8,14 @@ from triton.experimental.gluon import language as gl
 from ..common.arguments import Source
 from ..common.scheduler import Span
 from ..common.slots import find_slots, load_entries
+from ..triton_compat import TRITON_VERSION
 from .layouts import count_teams, hide, lane_per_token, pin, team_range
 from .ring import Ring, request_tile
 from .scales import await_scales, load_scales_ahead
+
+# A packed instruction may name an odd register that it does not read, and LLVM then waits for any
+# load to it. A pair starts at an even one. Triton 3.6 has fewer to spare, and would park the pair.
+_ENTRIES_IN_A_PAIR = gl.constexpr(TRITON_VERSION > (3, 6))
 
 
 class Window(NamedTuple):
@@ -47,10 +52,15 @@ def open_window(ring: Ring, source: Source, span: Span, F: gl.constexpr, S: gl.c
 
 
 @gluon.jit
-def _pinned_copy(values: gl.tensor) -> gl.tensor:
-    """A copy also frees the values' registers for the next load."""
-    CODE: gl.constexpr = "v_mov_b64 $0, $1" if values.dtype == gl.int64 else "v_mov_b32 $0, $1"
-    return pin(values, CODE)
+def _await_entries(entries: gl.tensor) -> gl.tensor:
+    """Pins the wait for their load. The copy frees their registers for the next one."""
+    if entries.dtype == gl.int64:
+        copy = pin(entries, "v_mov_b64 $0, $1")
+    elif _ENTRIES_IN_A_PAIR:
+        copy = pin(entries.to(gl.uint32).to(gl.int64), "v_mov_b64 $0, $1").to(gl.int32)
+    else:
+        copy = pin(entries, "v_mov_b32 $0, $1")
+    return copy
 
 
 @gluon.jit
@@ -64,7 +74,7 @@ def slide_window(
     A loop that needs no load gets an idle one. Otherwise the compiler would wait for all loads
     before it, and the second tile would not be requested until the first had come.
     """
-    positions, entries = window.positions + S.block_n, _pinned_copy(window.later_entries)
+    positions, entries = window.positions + S.block_n, _await_entries(window.later_entries)
     scales = await_scales(window.scales, F)
     if S.addressing == "contiguous" and F.scale_place != "tensor":
         later = gl.load(source.extents + hide(gl.zeros_like(positions))).to(gl.int32)
@@ -73,5 +83,5 @@ def slide_window(
         later = load_entries(source, span, positions + 2 * S.block_n, S)
     slots = _slots_at(source, span, entries, positions + S.block_n, S)
     next_scales = load_scales_ahead(ring, source, window.next_slots, F, S)
-    slots = _pinned_copy(slots)  # keeps the loads from sinking among the products
+    slots = pin(slots, "v_mov_b32 $0, $1")  # keeps the loads from sinking among the products
     return scales, Window(positions, window.next_slots, next_scales, slots, later)
