@@ -173,6 +173,7 @@ def test_fp32_scales_that_are_no_powers_of_two(emulated):
     assert_exact(emulated("gfx950")(case), case)
 
 
+@pytest.mark.slow
 def test_a_steep_rise_in_the_second_cache_repeats_both(emulated):
     case = two_cache_case("v4.1-fp8", "v4.1-fp4", 150, [70], [70])
     cache, picks = vars(case.options["extra"]).values()
@@ -181,6 +182,7 @@ def test_a_steep_rise_in_the_second_cache_repeats_both(emulated):
     assert_exact(emulated("gfx950")(case, max_sms=1), case)
 
 
+@pytest.mark.slow
 def test_a_cache_with_no_slots_has_no_scales_to_read(emulated):
     case = two_cache_case("v4.1-fp8", "v4.1-fp4", 150, [70], [0])
     expected = case.expected()[0]

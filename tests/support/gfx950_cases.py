@@ -6,17 +6,17 @@ from mla_decode import ExtraCache
 from tests.support.cases import DEVICE, normal
 from tests.support.selections import selection, sparse_case
 
-# The first cache, any second, and the heads. The quick ones have each kind of scale and of team.
+# The first cache, any second, and the heads. The quick ones have waves that share their tiles.
 GFX950_SPARSE_CACHES = [
     ("v3.2", None, 32),
     ("v4", None, 64),
-    ("v4.1-fp8", "v4.1-fp4", 16),
     *(
         pytest.param(*call, marks=pytest.mark.slow)
         for call in [
             ("v3.2", None, 16),
             ("v3.2-no-rope", None, 64),
             ("v4", "v4", 16),
+            ("v4.1-fp8", "v4.1-fp4", 16),
             ("v4.1-fp8", "v4.1-fp4", 64),
         ]
     ),
