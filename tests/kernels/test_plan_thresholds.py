@@ -41,7 +41,7 @@ def test_q_blocks(heads, max_sms, q_blocks):
 
 def test_a_17th_row_takes_another_tiling():
     assert [_config("sm_100", heads).tiling.block_m for heads in (16, 17)] == [16, 32]
-    assert [_config("gfx950", heads).tiling.non_temporal for heads in (16, 17)] == [True, False]
+    assert [_config("gfx950", heads).tiling.non_temporal for heads in (64, 65)] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -108,11 +108,11 @@ def test_what_hopper_takes_and_what_it_hands_over(kv_format, keywords, refusal):
     ("kv_format", "keywords", "refusal"),
     [
         ("mxfp4", {"sink": torch.zeros(16), "out": torch.zeros(2, 16, 512)}, None),
-        ("fp16", {}, "no fp16 cache"),
-        ("v3.2", {}, "no v3.2 cache"),
-        ("bf16", {"width": 512}, "no width 512"),
-        ("fp8", {"q_dtype": torch.float16}, "no fp16 q"),
-        ("fp8", {"batch_invariant": True}, "no batch invariance"),
+        ("v4.1-fp8", {"extra": "v4.1-fp4", "batch_invariant": True}, None),
+        ("bf16", {"width": 320}, "no width 320"),
+        ("v3.2", {"q_dtype": torch.float16}, "no fp16 q with a v3.2 cache"),
+        ("fp16", {"q_dtype": torch.bfloat16}, "no bf16 q with a fp16 cache"),
+        ("fp8", {"extra": "fp8"}, "no extra fp8 cache beside a fp8 cache"),
     ],
 )
 def test_what_gfx950_takes_and_what_it_hands_over(kv_format, keywords, refusal):

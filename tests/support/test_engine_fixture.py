@@ -29,5 +29,5 @@ def test_a_refusal_of_listed_features_fails(outcome, cause):
 
 
 def test_an_unlisted_feature_or_a_documented_combination_is_skipped(outcome):
-    assert outcome("v4", "it takes no v4 cache") is pytest.skip.Exception
+    assert outcome("fp8_fnuz", "it takes no fp8_fnuz cache") is pytest.skip.Exception
     assert outcome("fp8", "it takes no extra fp8 cache beside a fp8 one") is pytest.skip.Exception
