@@ -21,11 +21,12 @@ _DENSE = [  # heads, query tokens, batch, mean length
     (16, 1, 1, 4000), (16, 1, 8, 4000), (16, 1, 48, 2500), (16, 1, 160, 2500), (8, 1, 48, 2500),
     (16, 2, 48, 2500), (16, 4, 48, 2500), (64, 1, 48, 4000), (128, 1, 48, 4000), (128, 2, 48, 4000),
 ]  # fmt: skip
+_SPECULATIVE = [(8, 6, 1, 64000), (8, 6, 8, 32000)]  # Kimi on 8 GPUs, with five draft tokens
 
 
-def _dense(kv_format: str) -> list[Case]:
+def _dense(kv_format: str, sizes: list[tuple[int, int, int, int]]) -> list[Case]:
     paged = {"addressing": "paged", "ragged": True, "table_width": 2560}
-    return [Case(b, length, kv_format, h, n, **paged) for h, n, b, length in _DENSE]  # type: ignore[arg-type]
+    return [Case(b, length, kv_format, h, n, **paged) for h, n, b, length in sizes]  # type: ignore[arg-type]
 
 
 def _windowed(first: str, second: str) -> list[Case]:
@@ -47,8 +48,8 @@ def _windowed(first: str, second: str) -> list[Case]:
 
 
 SUITES = {
-    "bf16": _dense("bf16"),
-    "fp8": _dense("fp8"),
+    "bf16": _dense("bf16", _DENSE),
+    "fp8": _dense("fp8", _DENSE + _SPECULATIVE),
     "v3.2": [
         Case(batch, 8192, "v3.2", heads, q_len, "topk")
         for heads, q_len, batch in ((16, 1, 8), (16, 2, 64), (64, 1, 32), (128, 2, 64))

@@ -1,6 +1,6 @@
-"""What the compiler makes of each tiling: registers, spills, shared memory, and the loop.
+"""What Triton makes of each tiling: registers, spills, shared memory, and the loop.
 
-No GPU is needed and nothing is run.
+No GPU is needed and nothing is run. `sass` does the like for Hopper's kernels.
 """
 
 import argparse
@@ -8,7 +8,6 @@ import collections
 import re
 import subprocess
 import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -17,6 +16,8 @@ from mla_decode.kernels.interface import Config
 from mla_decode.runtime.registry import KERNELS
 
 from .offline import SMS, compile_problem, example_problem
+
+_TRITON_KERNELS = [kernel for kernel in KERNELS if kernel.name != "hopper"]
 
 
 class Figures(NamedTuple):
@@ -73,22 +74,6 @@ def figures_of(compiled: Any) -> Figures:
     )
 
 
-def ptxas_warnings(ptx: str) -> list[str]:
-    """Triton hides them. C75xx means that warpgroup products no longer overlap."""
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "kernel.ptx")).write_text(ptx)
-        command = [
-            triton.knobs.nvidia.ptxas.path,
-            "-v",
-            "--gpu-name=sm_90a",
-            path,
-            "-o",
-            path.with_suffix(".o"),
-        ]
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return re.findall(r"\(C75\d\d\).*", printed)
-
-
 def measure(
     arch: str,
     kv_format: str,
@@ -107,7 +92,7 @@ def offered_configs(arch: str, kv_format: str) -> list[Config]:
     device = example_problem(arch, kv_format).variant.device
     return [
         Config(kernel.name, tiling, device.sms)
-        for kernel in KERNELS
+        for kernel in _TRITON_KERNELS
         for tiling in kernel.tilings(kv_format, device)
     ]
 
@@ -116,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", choices=SMS, default="gfx950")
     parser.add_argument("--format", nargs="+", default=["bf16", "fp8", "mxfp4"])
-    parser.add_argument("--kernel", choices=sorted({k.name for k in KERNELS}), help="default: all")
+    parser.add_argument("--kernel", choices=[k.name for k in _TRITON_KERNELS], help="default: all")
     parser.add_argument(
         "--addressing", choices=["contiguous", "indices", "paged", "topk"], default="contiguous"
     )

@@ -101,7 +101,7 @@ def example_problem(
 
 
 def compile_problem(problem: Problem, config: Config | None = None) -> list[Any]:
-    """Its kernels as Triton compiles them, the one that decodes first."""
+    """A Triton kernel's binaries, the one that decodes first."""
     config = config or choose(problem, None).config
     kernel = next(kernel for kernel in KERNELS if kernel.name == config.kernel)
     binaries = kernel.prepare(problem, config).binaries

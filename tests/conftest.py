@@ -1,6 +1,7 @@
 """With a GPU the tests run the real kernels. Without one they run in Triton's interpreter.
 
 With EMULATE=gfx950 or gfx942, the kernels' numerical tests run as that GPU's code on the emulator.
+With EMULATE=sm_90 they run on the source of Hopper's kernels, built for the CPU.
 """
 
 import contextlib
@@ -16,22 +17,24 @@ from devtools import interpreter
 # Before any kernel is imported. A process either interprets kernels or compiles them.
 if EMULATED_ARCH := os.environ.get("EMULATE"):
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
-else:
+if EMULATED_ARCH in (None, "", "sm_90"):
     interpreter.use_if_there_is_no_gpu()
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.calls")
 
 import mla_decode  # noqa: E402
+from devtools.cuda_emulator import emulate_hopper  # noqa: E402
 from devtools.emulator import emulate  # noqa: E402
 from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
 from mla_decode.formats.layout import describe_cache  # noqa: E402
 from mla_decode.kernels.cache_write import describe_write  # noqa: E402
-from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS  # noqa: E402
-from mla_decode.kernels.triton_compat import TRITON_VERSION  # noqa: E402
+from mla_decode.kernels.hopper.choice import COMPUTE_BOUND  # noqa: E402
 from mla_decode.runtime import dispatch  # noqa: E402
 from tests.support.cases import DEVICE, GPU  # noqa: E402
 
 _OWN_KERNELS = {"sm_90": ["hopper", "hopper-wide"], "gfx950": ["gfx950"]}
-KERNELS = ["portable", *_OWN_KERNELS.get(EMULATED_ARCH or GPU.arch, [])]
+KERNELS = ["portable"] * (EMULATED_ARCH != "sm_90") + _OWN_KERNELS.get(
+    EMULATED_ARCH or GPU.arch, []
+)
 _CHOOSE = dispatch.choose
 
 
@@ -92,21 +95,19 @@ class Engine:
     """One way to run a case: PyTorch, or one of the kernels."""
 
     def __init__(self, name, monkeypatch):
-        self.name = self.backend = name
+        """The name "hopper-wide" stands for Hopper's compute-bound kernel, with few rows too."""
+        self.is_wide = name == "hopper-wide"
+        self.name = self.backend = "hopper" if self.is_wide else name
         self._monkeypatch, self._forced = monkeypatch, {}
-        if name == "hopper-wide":
-            if TRITON_VERSION not in TRITONS_WITH_PASS:
-                pytest.skip("this Triton does not get the compute-bound kernel")
-            self.backend = "hopper"
+        if self.is_wide:
             self.use_defaults()
 
     def use_defaults(self):
         """Undo `force`."""
         self._forced.clear()
         _forget_calls()
-        if self.name == "hopper-wide":  # with few rows too, where it is no default
-            wide = _kernel_named(self.name)
-            self.force(kernel=self.name, tiling=lambda call: wide.usable_tilings(call.variant)[-1])
+        if self.is_wide:
+            self.force(tiling=COMPUTE_BOUND)
 
     def force(self, **fields):
         """Override fields of the default `Config`, with values or functions of the problem."""
@@ -155,7 +156,10 @@ def emulated(pretend, monkeypatch):
         def start(backend, sms=4, **settings):
             pretend(EMULATED_ARCH, sms)
             engine = Engine(backend, monkeypatch)
-            engine.gpu = stack.enter_context(emulate(EMULATED_ARCH, **settings))
+            if EMULATED_ARCH == "sm_90":
+                stack.enter_context(emulate_hopper(**settings))
+            else:
+                engine.gpu = stack.enter_context(emulate(EMULATED_ARCH, **settings))
             return engine
 
         yield start
@@ -173,7 +177,7 @@ def _engine_of(item):
 
 def _runs_on_the_emulator(item):
     if marker := item.get_closest_marker("emulated"):
-        return EMULATED_ARCH in (marker.args or [EMULATED_ARCH])
+        return EMULATED_ARCH in (marker.args or ["gfx950", "gfx942"])
     return _engine_of(item) in KERNELS
 
 

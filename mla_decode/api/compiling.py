@@ -13,7 +13,6 @@ from ..kernels.interface import Config, Kernel
 from ..problem.addressing import Addressing
 from ..problem.describe import Problem, describe_call
 from ..runtime.dispatch import choose
-from ..runtime.registry import KERNELS
 from ..runtime.table_file import TuningTable
 from ..runtime.tuning import entries_for
 from .decoding import Keys, flatten_call, split_pair
@@ -42,14 +41,13 @@ def _choices_like(
     example: Problem, max_q_len: int, table: TuningTable | None
 ) -> Iterator[tuple[Problem, Kernel, Config]]:
     for problem in _problems_like(example, max_q_len, table):
-        contenders = {
-            tiling.block_m: (kernel, Config(kernel.name, tiling))
-            for kernel in reversed(KERNELS)  # so that the preferred one stays
-            if problem.options.backend in (None, *kernel.backends)
-            for tiling in kernel.contenders(problem)
-        }
-        for kernel, config in choose(problem, table), *contenders.values():
-            yield problem, kernel, config
+        kernel, config = choose(problem, table)
+        yield problem, kernel, config
+        # A table's entry serves only its own shape, so the default choices are needed too.
+        kernel, config = choose(problem, None)
+        yield problem, kernel, config
+        for tiling in kernel.contenders(problem):
+            yield problem, kernel, config._replace(tiling=tiling)
 
 
 def _binaries_like(example: Problem, max_q_len: int, table: TuningTable | None) -> dict[Any, None]:
@@ -82,7 +80,7 @@ def warmup(
 
     Returns:
         The sorted names of the decode kernels that such calls can run, such as
-        `("hopper", "hopper-wide")`. They are for logs: a later release may have others.
+        `("hopper",)`. They are for logs: a later release may have others.
     """
     if (max_q_len := whole_number("max_q_len", max_q_len)) < 1:
         raise ValueError(f"max_q_len must be at least 1, not {max_q_len}")
@@ -103,9 +101,7 @@ def warmup(
             from ..kernels.cache_write.kernel import write_binary
 
             binaries[write_binary(variant)] = None
-    if binaries:
-        from ..kernels.triton_compat import compile_together
-
+    for kind in dict.fromkeys(type(binary) for binary in binaries):
         with torch.cuda.device(operands.q.get_device()):
-            compile_together(binaries)
+            kind.compile_together([binary for binary in binaries if type(binary) is kind])
     return tuple(sorted({kernel.name for _, kernel, _ in _choices_like(example, max_q_len, table)}))

@@ -65,7 +65,7 @@ def flatten_call(
     )  # fmt: skip
     options = (
         cache_kind, kind, equal_length, bool(causal), bool(return_lse), bool(batch_invariant),
-        backend, False, max_sms, extra_kind, dealing,
+        backend, False, max_sms, extra_kind, None, dealing,
     )  # fmt: skip
     factors = sm_scale, factor, extra_factor
     return new(Operands, tensors), new(Options, options), new(Factors, factors)

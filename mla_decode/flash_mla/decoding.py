@@ -13,7 +13,6 @@ from ..formats.plain import FP8_NAMES
 from ..problem.addressing import BlockTable, ExtraCache, TopK
 from .caches import Hints, first_cache, second_cache
 from .metadata import forbids_splitting
-from .results import flash_lse
 
 
 def _four_dimensional(name: str, value: object, axes: str) -> torch.Tensor:
@@ -199,10 +198,12 @@ def flash_mla_with_kvcache(
             causal=causal, out=group_rows, return_lse=True, batch_invariant=invariant, sink=sink,
             extra=extra,
         )  # fmt: skip
+        options = options._replace(flash_lse_tokens=q_len)
         result, lse = submit(operands._replace(q_scale=descale_q), options, factors)
-        lses.append(lse)
+        assert lse is not None
+        lses.append(lse.view(batch, heads // kv_heads, q_len))
     joined = lses[0] if kv_heads == 1 else torch.cat(lses, 1)
-    return result.view(shape) if out is None else out, flash_lse(joined.view(shape[:3]))
+    return result.view(shape) if out is None else out, joined
 
 
 def flash_mla_with_kvcache_fp8(

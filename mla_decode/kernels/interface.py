@@ -30,7 +30,7 @@ class Launch(Protocol):
 
     @property
     def binaries(self) -> Sequence[Any]:
-        """Those of `triton_compat` that it runs."""
+        """What it runs. The class of each has a `compile_together`, for `warmup`."""
 
     def __call__(self, operands: Operands, factors: Factors, out: Any, lse: Any) -> None: ...
 
@@ -74,6 +74,11 @@ class Kernel:
         missing = [name for name in features_of(variant) if name not in self.accepts]
         return f"it takes no {missing[0]}" if missing else None
 
+    def adopt(self, stored: Config, kv_format: str, device: Device) -> Config | None:
+        """The config that a table's entry stands for, if the entry is one of this kernel's."""
+        is_offered = stored.tiling is None or stored.tiling in self.tilings(kv_format, device)
+        return stored if stored.kernel == self.name and is_offered else None
+
     def takes(self, problem: Problem, config: Config) -> bool:
         """Whether it can run this with a table's config."""
         return self.refusal(problem) is None
@@ -82,9 +87,9 @@ class Kernel:
         """Whether it may run this without being named by `backend=` or a table."""
         return problem.variant.device.is_gpu
 
-    def suits(self, problem: Problem) -> bool:
-        """If not, it leaves this to the next kernel of its backend, unless a table names it."""
-        return True
+    def writes_flash_lse(self, config: Config) -> bool:
+        """Whether it heeds `Options.flash_lse_tokens`."""
+        return False
 
     def is_exact(self, config: Config) -> bool:
         return config.tiling is None or config.tiling.arithmetic != "native-fp8"
@@ -97,10 +102,7 @@ class Kernel:
         return Config(self.name)
 
     def contenders(self, problem: Problem) -> Sequence[Tiling]:
-        """If the batch or the lengths can change its default tiling: all that it chooses among.
-
-        Where two kernels have one for the same `block_m`, only the preferred kernel's is chosen.
-        """
+        """If the batch or the lengths can change its default tiling: all that it chooses among."""
         return ()
 
     def candidates(self, problem: Problem) -> Iterable[Config]:

@@ -1,10 +1,7 @@
-"""Every use of Triton beyond its language: compiling ahead, raw launches, and its hooks."""
+"""Every use of Triton beyond its language: compiling ahead, and passing raw addresses."""
 
-import contextlib
 import contextvars
-import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -71,16 +68,11 @@ def addressing_for(device: torch.device) -> Callable[[torch.Tensor], Any]:
     return torch.Tensor.data_ptr if raw else _as_typed_for_triton
 
 
-def current_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)  # as Triton's driver has it
-
-
 class Binary:
     """A kernel as compiled for stand-ins, so that no argument causes another compilation."""
 
     def __init__(self, kernel: Any, stand_ins: tuple[Any, ...], **options: Any) -> None:
         self.kernel, self.stand_ins, self.options = kernel, stand_ins, options
-        self.ptx_passes: tuple[Callable[[str], str], ...] = ()
         self.compiled: Any = None
 
     def submit(self) -> Any:
@@ -88,9 +80,6 @@ class Binary:
 
     def compile(self) -> Any:
         """In an empty context, where a caller's `AsyncCompileMode` cannot put it off."""
-        if self.ptx_passes:
-            with _passing_ptx_through(*self.ptx_passes):
-                return contextvars.Context().run(self.submit)
         return contextvars.Context().run(self.submit)
 
     def launcher(self, grid: tuple[int, int, int]) -> Callable[..., Any]:
@@ -100,58 +89,13 @@ class Binary:
             self.compiled = self.compile()
         return self.compiled[grid]
 
-    def launch_on(self, stream: int, programs: int, *arguments: Any) -> None:
-        """Unless a profiler listens, this skips Triton's wrapper, which takes some microseconds."""
-        compiled, hooks = self.compiled, triton.knobs.runtime
-        before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
-        if compiled is None or getattr(before, "calls", before) or getattr(after, "calls", after):
-            self.launcher((programs, 1, 1))(*arguments, stream=stream)
-        elif TRITON_VERSION == (3, 6):  # its launcher would look for scratch that we do not use
-            run = compiled.run
-            run.launch(
-                programs, 1, 1, stream, compiled.function, run.launch_cooperative_grid,
-                run.launch_pdl, None, None, compiled.packed_metadata, None, None, None, *arguments,
-            )  # fmt: skip
-        else:
-            handles = compiled.function, compiled.packed_metadata
-            compiled.run(programs, 1, 1, stream, *handles, None, None, None, *arguments)
-
-
-_hook_lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def _passing_ptx_through(*passes: Callable[[str], str]) -> Iterator[None]:
-    """Puts passes between Triton and ptxas, behind any hook that the user has set.
-
-    Each must leave alone the kernels that are not its own, and work in any order.
-    """
-
-    def hook(*arguments: Any) -> Any:
-        theirs = None if previous is None else previous(*arguments)
-        if not arguments:  # Triton after 3.6 asks for a cache key and a hash
-            return theirs or ("", "")
-        stages = arguments[1]
-        make_ptx = stages["ptx"]
-        stages["ptx"] = lambda *source: functools.reduce(
-            lambda ptx, run: run(ptx), passes, make_ptx(*source)
-        )
-        return theirs
-
-    with _hook_lock:
-        previous = triton.knobs.runtime.add_stages_inspection_hook
-        triton.knobs.runtime.add_stages_inspection_hook = hook
-        try:
-            yield
-        finally:
-            triton.knobs.runtime.add_stages_inspection_hook = previous
+    @staticmethod
+    def compile_together(binaries: Iterable["Binary"]) -> None:
+        compile_together(binaries)
 
 
 def _compile_on_threads(binaries: list[Binary]) -> list[Any]:
-    with contextlib.ExitStack() as stack:
-        if passes := {run: None for binary in binaries for run in binary.ptx_passes}:
-            stack.enter_context(_passing_ptx_through(*passes))
-        stack.enter_context(triton.AsyncCompileMode(stack.enter_context(ThreadPoolExecutor())))
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
         futures = [binary.submit() for binary in binaries]
     return [future.result() if hasattr(future, "result") else future for future in futures]
 

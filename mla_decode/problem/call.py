@@ -39,9 +39,11 @@ class Options(NamedTuple):
     with_lse: bool = False
     batch_invariant: bool = False
     backend: str | None = None
-    prefer_aiter: bool = False
+    prefer_aiter: bool = False  # as `custom_kernel` does, which also has the GPU to itself
     max_sms: int | None = None
     extra_kind: str | None = None
+    # If set, the LSE is in FlashMLA's form: (batch, heads, this many tokens), and +inf if empty.
+    flash_lse_tokens: int | None = None
     shard: tuple[int, int, int] | None = None  # rank, ranks, block
 
 

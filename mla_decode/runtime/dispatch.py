@@ -43,15 +43,15 @@ def _first_choice(
     if not kernels:
         raise ValueError(f"backend must be one of {BACKENDS} or None, not {backend!r}")
     if table is not None:
-        for config in tuned_configs(table, problem):
+        for stored in tuned_configs(table, problem):
             for kernel in kernels:
-                if kernel.name == config.kernel:
+                if config := kernel.adopt(stored, problem.shape.kv_format, problem.variant.device):
                     if kernel.takes(problem, config):
                         return Choice(kernel, config)
                     if isinstance(cause := kernel.refusal(problem), Missing):
                         refusals[kernel.name] = cause
     for kernel in kernels:
-        if (backend or kernel.is_default(problem)) and kernel.suits(problem):
+        if backend or kernel.is_default(problem):
             if (cause := kernel.refusal(problem)) is None:
                 return Choice(kernel, kernel.default_config(problem))
             refusals[kernel.name] = cause
@@ -67,6 +67,18 @@ class _AttendToNothing:
             lse.fill_(-torch.inf)
 
 
+class _WithFlashLse:
+    """Turns a launch's LSE into FlashMLA's form, for the kernels that cannot write it so."""
+
+    def __init__(self, launch: Launch, tokens: int) -> None:
+        self.binaries, self._launch, self._tokens = launch.binaries, launch, tokens
+
+    def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:
+        self._launch(operands, factors, out, plain := torch.empty_like(lse))
+        by_head = plain.view(len(lse) // self._tokens, self._tokens, lse.shape[1]).mT
+        torch.nan_to_num(by_head, torch.nan, torch.inf, torch.inf, out=lse.view(by_head.shape))
+
+
 @functools.lru_cache(maxsize=128)  # more would make each new shape pay for cold memory
 def plan_call(
     prints: tuple[Any, ...], options: Options, has_factors: tuple[bool, bool], table: Tuning | None
@@ -76,12 +88,17 @@ def plan_call(
     has_keys = problem.kv.slots and problem.kv.capacity
     if problem.extra is not None:
         has_keys = has_keys or (problem.extra.slots and problem.extra.capacity)
-    if not (problem.total_q and problem.shape.batch and has_keys):
+    launch: Launch
+    if problem.total_q and problem.shape.batch and has_keys:
+        kernel, config = choose(problem, table)
+        launch, writes_flash_lse = kernel.prepare(problem, config), kernel.writes_flash_lse(config)
+    else:
         problem.shape = problem.shape._replace(q_len=1, batch=1)
         choose(problem, table)  # for its errors
-        return problem, _AttendToNothing(), []
-    kernel, config = choose(problem, table)
-    return problem, kernel.prepare(problem, config), []
+        launch, writes_flash_lse = _AttendToNothing(), False
+    if options.flash_lse_tokens and not writes_flash_lse:
+        launch = _WithFlashLse(launch, options.flash_lse_tokens)
+    return problem, launch, []
 
 
 def run_decode(

@@ -50,12 +50,7 @@ class TuningTable(Tuning):
 
 
 def is_offered(entry: Entry, device: Device) -> bool:
-    tiling = entry.config.tiling
-    return any(
-        kernel.name == entry.config.kernel
-        and (tiling is None or tiling in kernel.tilings(entry.shape.kv_format, device))
-        for kernel in KERNELS
-    )
+    return any(kernel.adopt(entry.config, entry.shape.kv_format, device) for kernel in KERNELS)
 
 
 def _entry_to_record(entry: Entry) -> dict[str, Any]:

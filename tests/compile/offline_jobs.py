@@ -2,13 +2,10 @@
 
 import math
 import re
-import tempfile
 
 import torch
 import triton
-from triton._C.libtriton import ir, nvidia
 
-from devtools.isa import figures_of
 from devtools.offline import (
     compile_for,
     compile_problem,
@@ -19,7 +16,6 @@ from devtools.offline import (
 from mla_decode.api.writing import check_write
 from mla_decode.formats.catalog import cache_parts, format_named
 from mla_decode.kernels.cache_write.kernel import write_binary
-from mla_decode.runtime.registry import KERNELS
 from tests.support.cases import make_case, scatter_operands
 
 
@@ -35,36 +31,9 @@ def hooks_called(arch):
         triton.knobs.compilation.always_compile = True
         runtime.add_stages_inspection_hook = inspect_stages
         runtime.jit_post_compile_hook = lambda **_: called.add("compiled")
-        compile_problem(example_problem(arch, "bf16", heads=3))
+        compile_problem(example_problem(arch, "mxfp4", heads=3))
         assert runtime.add_stages_inspection_hook is inspect_stages
     return called
-
-
-def _scratch_users(ttgir):
-    """The operations for which Triton sets shared memory aside by itself, in each role."""
-    context = ir.context()
-    ir.load_dialects(context)
-    nvidia.load_dialects(context)
-    with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
-        file.write(ttgir)
-        file.flush()
-        module = ir.parse_mlir_module(file.name, context)
-    manager = ir.pass_manager(context)
-    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, 90, 87)
-    manager.run(module, "allocate")
-    roles = re.split(r"\n *partition0\(", module.str_nodebug())
-    users = [
-        [line for line in role.splitlines() if "allocation.offset" in line and "_alloc" not in line]
-        for role in roles
-    ]
-    return dict(zip(("producer", "consumers"), users, strict=True))
-
-
-def wide_kernel(arch, kv_format, addressing, keywords):
-    problem = example_problem(arch, kv_format, addressing, **keywords)
-    (wide,) = (kernel for kernel in KERNELS if kernel.name == "hopper-wide")
-    (compiled,) = compile_problem(problem, wide.default_config(problem))
-    return figures_of(compiled), _scratch_users(compiled.asm["ttgir"])
 
 
 def _alignment(tensor):
@@ -83,7 +52,8 @@ def overreaching_loads(arch, seed):
     MXFP4 cache, whose scales lie 18 bytes apart.
     """
     case = scatter_operands(seed)[1] if seed >= 0 else make_case([99], "mxfp4", "paged")
-    problem = on_target(arch, case.q, case.cache, case.addressing, **case.options, backend="triton")
+    options = case.options | {"backend": "portable" if seed >= 0 else "hopper"}
+    problem = on_target(arch, case.q, case.cache, case.addressing, **options)
     ptx = compile_problem(problem)[0].asm["ptx"]
     data = case.cache.data
     if data.shape[-1] == 584:  # V4's rows are 576 bytes apart, whatever its shape says

@@ -9,15 +9,12 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-import torch
 
 from devtools.hazards import find_hazards
-from devtools.isa import measure, offered_configs, ptxas_warnings
+from devtools.isa import measure, offered_configs
 from devtools.offline import SMS
 from mla_decode.core.device import Device
-from mla_decode.kernels.interface import Config, Tiling
-from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS, finish_ptx
-from mla_decode.kernels.sm90.eviction import TRITONS_WITH_POLICY, apply_copy_policy
+from mla_decode.kernels.hopper.mxfp4.eviction import TRITONS_WITH_POLICY, apply_copy_policy
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 from tests.compile import offline_jobs
 
@@ -82,22 +79,11 @@ def test_the_portable_kernel_on_gfx950(in_child, kv_format, config):
         assert _count(figures, special[tiling.arithmetic])
 
 
-def _assert_sound_on_sm_90(figures, rows):
-    assert figures.shared <= _shared_bytes("sm_90") and _count(figures, "HG?MMA")
-    spotless = rows == 16 and not MORE_SPILLS
-    assert _count(figures, "STL") <= (0 if spotless else 3)
-    assert _count(figures, "LDL|STL") <= (0 if spotless else 12)
-    assert figures.spills <= 32 + MORE_SPILLS
-
-
-@pytest.mark.parametrize(
-    ("kv_format", "config"), _shipped("sm_90", "hopper", ["bf16", "fp8", "mxfp4"])
-)
-def test_hoppers_tilings(in_child, kv_format, config):
-    tiling = config.tiling
-    addressing = ["contiguous", "paged", "indices"][(tiling.stages + tiling.block_m // 32) % 3]
-    figures = in_child(measure, "sm_90", kv_format, config, addressing)
-    _assert_sound_on_sm_90(figures, tiling.block_m)
+@pytest.mark.parametrize("addressing", ["contiguous", "paged"])
+def test_hoppers_gluon_kernel_for_mxfp4(in_child, addressing):
+    figures = in_child(measure, "sm_90", "mxfp4", None, addressing)
+    assert figures.shared <= _shared_bytes("sm_90") and _count(figures, "HMMA")
+    assert figures.spills <= MORE_SPILLS and _count(figures, "LDL|STL") <= 12 * bool(MORE_SPILLS)
     wanted = TRITON_VERSION in TRITONS_WITH_POLICY
     copies = re.findall(r"cp\.async\.cg.*", figures.ptx)
     assert {"L2::cache_hint" in copy and "copy_policy" in copy for copy in copies} == {wanted}
@@ -116,65 +102,6 @@ def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
 
 def test_a_users_hooks_see_our_kernels(in_child):
     assert in_child(offline_jobs.hooks_called, "sm_90") == {"stages", "compiled"}
-
-
-@pytest.mark.parametrize(
-    ("kv_format", "addressing", "keywords"),
-    [
-        ("fp16", "paged", {"heads": 24}),
-        ("fp8", "paged", {"heads": 8, "q_dtype": torch.float16, "width": 512}),
-        ("bf16", "paged", {"batch_invariant": True}),
-        ("v3.2", "topk", {}),
-        ("v4", "topk", {"extra": "v4"}),
-        ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
-    ],
-    ids=str,
-)
-def test_hoppers_other_calls(in_child, kv_format, addressing, keywords):
-    figures = in_child(measure, "sm_90", kv_format, None, addressing, backend="hopper", **keywords)
-    _assert_sound_on_sm_90(figures, 16 if keywords.get("heads", 16) <= 16 else 32)
-
-
-def test_several_blocks_of_query_rows(in_child):
-    config = Config("hopper", Tiling(64, 16, 8, 2), 32)
-    _assert_sound_on_sm_90(in_child(measure, "sm_90", "fp8", config, "paged", heads=40), 16)
-
-
-@pytest.mark.parametrize(
-    ("kv_format", "addressing", "keywords"),
-    [
-        ("bf16", "paged", {}),
-        ("fp8", "paged", {"heads": 32}),
-        *(
-            pytest.param(*call, marks=pytest.mark.every_target)
-            for call in [
-                ("fp8", "paged", {}),
-                ("fp8", "contiguous", {"batch_invariant": True}),
-                ("fp16", "paged", {"q_dtype": torch.bfloat16}),
-                ("mxfp4", "paged", {}),
-                ("v3.2", "topk", {}),
-                ("v4", "topk", {"extra": "v4"}),
-                ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
-            ]
-        ),
-    ],
-    ids=str,
-)
-def test_the_wide_kernels_products_overlap(in_child, kv_format, addressing, keywords):
-    if TRITON_VERSION not in TRITONS_WITH_PASS:
-        pytest.skip("this Triton does not get the wide kernel")
-    keywords = {"heads": 128, **keywords}
-    figures, scratch = in_child(offline_jobs.wide_kernel, "sm_90", kv_format, addressing, keywords)
-    assert figures.shared <= _shared_bytes("sm_90") and ptxas_warnings(figures.ptx) == []
-    assert _count(figures, "HGMMA") and _count(figures, "STL") == 0
-    # The two consumers would share any scratch. The producer has some, so it can be found.
-    assert scratch["producer"] and scratch["consumers"] == []
-
-
-def test_the_wide_kernels_pass_fails_loudly_and_leaves_other_kernels_alone():
-    assert finish_ptx(".entry memory_bound_kernel") == ".entry memory_bound_kernel"
-    with pytest.raises(RuntimeError, match="this Triton's PTX has no"):
-        finish_ptx(".entry compute_bound_kernel")
 
 
 def _defaults():

@@ -4,6 +4,7 @@ import torch
 from mla_decode.flash_mla import (
     decoding,
 )
+from mla_decode.problem.call import Options
 
 
 @pytest.fixture
@@ -12,8 +13,10 @@ def submitted(monkeypatch):
     calls, submit = [], decoding.submit
 
     def record(operands, options, factors):
-        # torch 2.11 cannot let the operands' tuple out of a graph.
-        calls.append((None if torch.compiler.is_compiling() else operands, options))
+        if torch.compiler.is_compiling():  # torch 2.11 lets no tuple out of a graph that it fills
+            calls.append((None, Options("", "", batch_invariant=options.batch_invariant)))
+        else:
+            calls.append((operands, options))
         return submit(operands, options, factors)
 
     monkeypatch.setattr(decoding, "submit", record)

@@ -83,7 +83,7 @@ def test_batch_invariance_by_keyword(submitted):
 
 
 @pytest.mark.parametrize(("kind", "casts"), [("fp8", ["_to_copy"]), ("sparse", [])])
-def test_the_only_other_work_is_the_lse_and_the_cast_of_fp8(kind, casts, monkeypatch):
+def test_the_only_other_work_is_the_cast_of_fp8(kind, casts, monkeypatch):
     case, arguments = dense_call(kv_format="fp8") if kind == "fp8" else sparse_call("v4", "v4")
     results, work = (torch.zeros_like(case.q[..., :512]), case.q[..., 0].float()), []
     monkeypatch.setattr(decoding, "submit", lambda *call: results)
@@ -97,7 +97,7 @@ def test_the_only_other_work_is_the_lse_and_the_cast_of_fp8(kind, casts, monkeyp
     with Recorder():
         get_mla_metadata(results[1][0], 32, 1)
         flash_mla_with_kvcache(**arguments)
-    assert work == [*casts, "nan_to_num"]
+    assert work == casts
 
 
 @pytest.mark.parametrize("stacked", [False, True])

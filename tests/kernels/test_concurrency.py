@@ -1,7 +1,12 @@
 """What an engine relies on: no waiting, concurrency, fewer SMs, and combining without races."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from mla_decode import decode, write_cache
 from tests.support.cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case, normal
@@ -106,3 +111,40 @@ def test_a_green_context_with_fewer_sms(kernel, sms, lengths):
     stream.synchronize()
     assert_exact(eager, case)
     assert_exact(captured, case)
+
+
+@triton.jit
+def _hold_an_sm(flag, seen):
+    turns = 0
+    while (tl.load(flag, volatile=True) == 0) & (turns < 2**24):  # some seconds
+        turns += 1
+    tl.store(seen, tl.load(flag, volatile=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_call_ends_while_a_kernel_on_another_stream_waits_for_it(kernel, heads):
+    case = make_case([40000], "fp8", "paged", heads=heads)
+    alone, flag, seen = kernel(case)[0], ints([1]), ints([0])
+    waiting, decoding = torch.cuda.Stream(), torch.cuda.Stream()
+    for is_trial in (False, *[True] * 5):  # loading a kernel or allocating could wait for the GPU
+        flag.fill_(not is_trial)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(waiting):
+            _hold_an_sm[(1,)](flag, seen, num_warps=16)
+        with torch.cuda.stream(decoding):
+            out = kernel(case)[0]
+            flag.fill_(1)
+        torch.cuda.synchronize()
+        assert seen.item() == 1 and out.equal(alone)
+        del out
+
+
+@pytest.mark.gpu
+def test_a_call_from_a_new_thread(kernel):
+    case = make_case([300, 20], "fp8", "paged")
+    options = {**case.options, "backend": kernel.backend}
+    call = functools.partial(decode, case.q, case.cache, case.addressing, **options)
+    expected = call()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(call).result().equal(expected)

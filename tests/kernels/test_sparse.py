@@ -11,6 +11,7 @@ from tests.support.cases import (
     PACKED_FORMATS,
     Case,
     assert_exact,
+    assert_rows_close,
     ints,
     make_cache,
     make_case,
@@ -58,7 +59,11 @@ def test_scales_that_are_no_powers_of_two(engine, kv_format, power):
     case = make_case([200, 1], kv_format, "paged", q_gain=12 * 2.0**-power)
     scales = case.cache.data[..., 512:528].view(torch.float32)
     scales *= (normal(*scales.shape).to(DEVICE) / 3).exp() * 2.0**power
-    assert_exact(engine(case), case)
+    (out, lse), (expected_out, expected_lse) = engine(case), case.expected()
+    assert_rows_close(out, expected_out)
+    # Hopper's compute-bound kernel rounds each code times its scale to fp16.
+    atol = 12 * 2.0**-10 if engine.is_wide else 1e-3
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=atol)
 
 
 @pytest.mark.parametrize("kv_format", ["v4", "bf16"])

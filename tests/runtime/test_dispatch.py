@@ -10,9 +10,7 @@ from devtools.offline import example_problem
 from mla_decode.api import compiling
 from mla_decode.kernels import interface
 from mla_decode.kernels.common.arguments import Batch, Queries, Results
-from mla_decode.kernels.sm90 import cost
-from mla_decode.kernels.sm90.compute_bound.ptx_pass import TRITONS_WITH_PASS
-from mla_decode.kernels.triton_compat import TRITON_VERSION
+from mla_decode.kernels.hopper import choice, launch
 from mla_decode.runtime import dispatch
 from mla_decode.runtime.registry import KERNELS
 from tests.support.cases import ints, make_case
@@ -26,18 +24,18 @@ def _sized(problem, batch, kv_len, q_len=1):
 @pytest.mark.parametrize(
     ("arch", "kv_format", "heads", "batch", "kv_len", "kernel", "tiling", "partitions"),
     [
-        ("sm_90", "fp8", 16, 4, 1024, "hopper", (64, 16, 8, 2), 64),
-        ("sm_90", "fp8", 16, 64, 1024, "hopper", (64, 16, 8, 2), 128),
-        ("sm_90", "fp8", 16, 256, 8192, "hopper", (64, 16, 8, 2), 128),
-        ("sm_90", "bf16", 16, 1, 300, "hopper", (64, 16, 4, 2), 5),
-        ("sm_90", "bf16", 16, 64, 1024, "hopper", (64, 16, 4, 2), 128),
-        ("sm_90", "bf16", 16, 256, 8192, "hopper", (64, 16, 4, 2), 128),
+        ("sm_90", "fp8", 16, 4, 1024, "hopper", (16, 16, 12, 3), 64),
+        ("sm_90", "fp8", 16, 64, 1024, "hopper", (16, 16, 12, 3), 128),
+        ("sm_90", "fp8", 16, 256, 8192, "hopper", (16, 16, 12, 3), 128),
+        ("sm_90", "bf16", 16, 1, 300, "hopper", (16, 16, 12, 2), 5),
+        ("sm_90", "bf16", 16, 64, 1024, "hopper", (16, 16, 12, 2), 128),
+        ("sm_90", "bf16", 16, 256, 8192, "hopper", (16, 16, 12, 2), 128),
         ("sm_90", "mxfp4", 16, 4, 1024, "hopper", (128, 16, 8, 2), 32),
         ("sm_90", "mxfp4", 16, 64, 1024, "hopper", (128, 16, 8, 2), 128),
-        ("sm_90", "fp8", 32, 64, 4096, "hopper-wide", (64, 32, 4, 3), 128),
-        ("sm_90", "bf16", 64, 64, 4096, "hopper-wide", (32, 64, 4, 4), 128),
-        ("sm_90", "fp8", 128, 64, 4096, "hopper-wide", (64, 64, 4, 3), 64),
-        ("sm_90", "bf16", 128, 64, 4096, "hopper-wide", (32, 64, 4, 4), 64),
+        ("sm_90", "fp8", 32, 64, 4096, "hopper", (64, 64, 12, 3), 128),
+        ("sm_90", "bf16", 64, 64, 4096, "hopper", (64, 64, 12, 3), 128),
+        ("sm_90", "fp8", 128, 64, 4096, "hopper", (64, 64, 12, 3), 64),
+        ("sm_90", "fp8", 128, 1, 4096, "hopper", (16, 16, 12, 3), 16),
         ("gfx950", "bf16", 16, 64, 8192, "gfx950", (64, 16, 4, 2, "exact", True), 256),
         ("gfx950", "fp8", 16, 4, 1024, "gfx950", (128, 16, 4, 2, "exact", True), 32),
         ("gfx950", "mxfp4", 32, 64, 8192, "gfx950", (128, 16, 4, 2, "exact", False), 128),
@@ -48,8 +46,6 @@ def _sized(problem, batch, kv_len, q_len=1):
     ],
 )
 def test_default_settings(arch, kv_format, heads, batch, kv_len, kernel, tiling, partitions):
-    if kernel == "hopper-wide" and TRITON_VERSION not in TRITONS_WITH_PASS:
-        pytest.skip("this Triton does not get the wide kernel")
     problem = _sized(example_problem(arch, kv_format, heads=heads), batch, kv_len)
     assert dispatch.choose(problem, None).config == (kernel, interface.Tiling(*tiling), partitions)
 
@@ -63,12 +59,11 @@ def test_a_block_table_far_wider_than_the_lengths_costs_little(kv_format, heads,
     One sequence might fill its table, and the tiling for that costs a short one more.
     """
     example = example_problem("sm_90", kv_format, "paged", heads)
-    work = cost.work_of(_sized(example, batch, 4000))
+    work = choice._work_of(_sized(example, batch, 4000))
 
     def microseconds(pages):
-        kernel, (_, tiling, partitions) = dispatch.choose(_sized(example, batch, 64 * pages), None)
-        tile_time = kernel.tile_times.of(kv_format, tiling)
-        return cost.microseconds(example.variant, tiling, tile_time, work, partitions, False)
+        chosen = choice.rank_choices(_sized(example, batch, 64 * pages))[0]
+        return choice._microseconds(example.variant.kv.format, work, chosen, equal=False)
 
     ratios = [microseconds(pages) / microseconds(128) for pages in (2560, 2**14)]
     assert max(ratios) < (1.45 if batch == 1 else 1.2)
@@ -135,9 +130,8 @@ def _launch(problem):
     return kernel.prepare(problem, config)
 
 
-@pytest.mark.parametrize("backend", ["hopper", "portable"])
-def test_the_launch_passes_what_the_kernel_takes(backend):
-    binary = _launch(example_problem("sm_90", "fp8", backend=backend)).binaries[0]
+def test_the_launch_passes_what_the_kernel_takes():
+    binary = _launch(example_problem("sm_90", "fp8", backend="portable")).binaries[0]
     annotations = binary.kernel.fn.__annotations__
     assert [type(a) for a in binary.stand_ins[:3]] == [Queries, Batch, Results]
     assert list(annotations.values())[:3] == [Queries, Batch, Results]
@@ -148,14 +142,15 @@ def test_the_launch_passes_what_the_kernel_takes(backend):
 @pytest.mark.parametrize("max_sms", [1, 7, 100])
 def test_a_cap_on_the_sms_caps_the_programs(backend, max_sms):
     problem = example_problem("sm_90", "fp8", heads=128, backend=backend, max_sms=max_sms)
-    assert max_sms // 2 <= _launch(_sized(problem, 64, 8192)).plan.programs <= max_sms
+    plan = _launch(_sized(problem, 64, 8192)).plan
+    assert max_sms // 2 <= (plan.grid if backend == "hopper" else plan).programs <= max_sms
 
 
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8", "v3.2"])
 @pytest.mark.parametrize("heads", [8, 16, 40, 96, 128])
 @pytest.mark.parametrize("max_sms", [None, 24])
 @pytest.mark.parametrize("max_q_len", [1, 4, 512])
-def test_warmup_covers_every_mixed_batch_with_three_kernels(kv_format, heads, max_sms, max_q_len):
+def test_warmup_covers_every_mixed_batch_with_two_kernels(kv_format, heads, max_sms, max_q_len):
     keywords = {"qo_indptr": torch.zeros(3).int(), "max_sms": max_sms}
     example = example_problem("sm_90", kv_format, "paged", heads, **keywords)
     warmed = compiling._binaries_like(example, max_q_len, None).keys()
@@ -166,7 +161,7 @@ def test_warmup_covers_every_mixed_batch_with_three_kernels(kv_format, heads, ma
         for q_len in (*range(1, 18), 512)[:max_q_len]
         for binary in _launch(_sized(example, batch, kv_len, q_len)).binaries
     }
-    assert met <= warmed and len(warmed) <= 3
+    assert met <= warmed and len(warmed) <= 2
 
 
 @pytest.mark.gpu
@@ -184,6 +179,7 @@ def test_nothing_compiles_after_warmup(backend, monkeypatch):
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
     )
+    monkeypatch.setattr(launch, "cached_cubin", compiled.append)
     for first, chunk in (0, 1), (1, 17), (16, 40), (31, 2), (32, 200):
         q = case.q[first : 32 + chunk]
         options["qo_indptr"] = ints([0, *range(33 - first), len(q)])[1:]

@@ -11,6 +11,7 @@ from devtools.offline import example_cache, on_target
 from mla_decode import BlockTable, Contiguous, TopK, TuningTable, custom_kernel, generate_input
 from mla_decode.core.device import Device
 from mla_decode.kernels.aiter import AiterKernel
+from mla_decode.kernels.hopper.choice import GLUON_MXFP4, TILINGS
 from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.problem.call import Shape
 from mla_decode.runtime.dispatch import choose
@@ -51,6 +52,11 @@ def test_every_entry_of_version_1_serves(arch, monkeypatch):
             tiling = Tiling(
                 *(record[name] for name in ("tile", "rows", "warps", "stages", "arithmetic"))
             )
+            if record["kernel"] == "hopper":  # the successor is the kernel for those rows
+                is_kept = record["kv_format"] == "mxfp4" and tiling.block_m == 16
+                tiling = (
+                    GLUON_MXFP4 if is_kept else TILINGS[record["kv_format"]][tiling.block_m > 16]
+                )
             assert config == Config(record["kernel"], tiling, record["workers"])
 
 

@@ -283,6 +283,12 @@ class Call:
         if self.batch.partitions:
             engine.force(partitions=self.batch.partitions)
 
+    def _score_error(self, engine):
+        """Hopper's compute-bound kernel rounds each code times such a scale to fp16, by 2^-11."""
+        form, batch = self.form, self.batch
+        rounds = engine.name == "hopper" and form.other_scales and form.kv_format.startswith("v3.2")
+        return rounds * 2.0**-10 * (2 * batch.spread + (batch.pattern[1] if batch.pattern else 0))
+
     def check(self, engine):
         """Runs it, and compares each row with float64's."""
         case, keywords = self._build()
@@ -291,9 +297,10 @@ class Call:
         out, lse = result if self.form.lse else (result, None)
         expected_out, expected_lse = case.expected()
         assert out.dtype == (self.form.out or self.form.q_dtype) and out is keywords.get("out", out)
-        assert_each_row_close(out, expected_out)
+        score_error = self._score_error(engine)
+        assert_each_row_close(out, expected_out, score_error)
         if lse is not None:  # a score's rounding grows with its terms, even where they cancel
-            atol = 1e-3 * max(self.batch.spread / 8, 1)
+            atol = 1e-3 * max(self.batch.spread / 8, 1) + score_error
             torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=atol)
         if self.form.batch_invariant:
             engine.force(partitions=2 if self.batch.partitions == 1 else 1)

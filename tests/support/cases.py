@@ -135,7 +135,7 @@ def assert_rows_close(out, expected, limit=LIMIT):
     assert (errors <= allowed).all(), f"relative error {relative_error(out, expected):.2e} overall"
 
 
-def assert_each_row_close(out, expected):
+def assert_each_row_close(out, expected, more_room=0):
     """Each head of each token alone. Its roundings cannot average out, so it has twice the room.
 
     A sink can push a row below the numbers that its dtype holds.
@@ -143,7 +143,7 @@ def assert_each_row_close(out, expected):
     assert out.shape == expected.shape
     errors, sizes = (out.double() - expected).norm(dim=2), expected.norm(dim=2)
     underflow = 2.0**-20 if out.dtype == torch.float16 else 2.0**-80
-    wrong = ~(errors <= 2 * LIMIT * sizes + underflow * (sizes > 0))
+    wrong = ~(errors <= (2 * LIMIT + more_room) * sizes + underflow * (sizes > 0))
     assert not wrong.any(), (
         f"{int(wrong.sum())} of {wrong.numel()} rows are wrong, the first at (token, head) "
         f"{wrong.nonzero()[0].tolist()} by a relative error of {(errors / sizes)[wrong][0]:.2e}"

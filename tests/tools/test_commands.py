@@ -42,7 +42,7 @@ def test_tune_tries_one_partition_for_each_sequence():
     problem = example_problem("sm_90", "fp8")
     problem.shape = problem.shape._replace(batch=100, kv_len=130)
     tried = [config for _, config in tune.candidates(problem, [])]
-    assert Config("hopper", Tiling(64, 16, 8, 2), 100) in tried
+    assert Config("hopper", Tiling(16, 16, 12, 3), 100) in tried
 
 
 def test_tune_keeps_the_fastest_and_earlier_shapes(two_candidates, tmp_path, capsys):

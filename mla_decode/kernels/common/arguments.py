@@ -90,9 +90,8 @@ class Spec(NamedTuple):
     arithmetic: str
     non_temporal: bool
     arch: str
-    bf16_partials: bool = False
     upkeep_steps: int = 1
-    evict_first: bool = False  # whether Hopper's pass over the PTX will run
+    evict_first: bool = False  # whether the Gluon MXFP4 kernel's pass over the PTX will run
 
 
 class Shard(NamedTuple):

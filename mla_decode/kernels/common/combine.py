@@ -26,10 +26,7 @@ def lay_out_partials(results: Results, S: tl.constexpr) -> Partials:
     rows = tl.num_programs(0) * (2 * S.block_m)
     stats = results.scratch + rows * S.value_width
     notes = (stats + rows * 2).to(tl.pointer_type(tl.int32), bitcast=True)
-    acc = results.scratch
-    if S.bf16_partials:
-        acc = acc.to(tl.pointer_type(tl.bfloat16), bitcast=True)
-    return Partials(acc, stats, notes)
+    return Partials(results.scratch, stats, notes)
 
 
 @triton.jit
@@ -118,7 +115,7 @@ def combine_block(
         new_max = tl.maximum(row_max, tl.max(maxes, 0)[None, :, :])
         rescale, weights = tl.exp2(row_max - new_max), tl.exp2(maxes - new_max)
         row_sum = row_sum * rescale + tl.sum(weights * sums, 0)[None, :, :]
-        combined = combined * rescale + tl.sum(weights * acc.to(tl.float32), 0)[None, :, :]
+        combined = combined * rescale + tl.sum(weights * acc, 0)[None, :, :]
         row_max = new_max
     rows += group.first_row
     inverse = finish_rows(results, rows, wanted & (columns == 0), row_max, row_sum, sinks)

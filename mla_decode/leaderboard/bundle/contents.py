@@ -32,7 +32,7 @@ READING_ORDER = [
 ]
 
 # Only the tools, `warmup` and kernels that the file lacks call these. `bundle` checks that.
-UNUSED_METHODS = "candidates", "contenders", "is_exact", "launch_on"
+UNUSED_METHODS = "candidates", "contenders", "is_exact", "compile_together"
 
 # These check arguments that the task does not have. Each becomes a function that raises.
 _UNUSED_FUNCTIONS = {

@@ -1,0 +1,184 @@
+"""The one place that chooses among Hopper's kernels, their tilings and their partitions.
+
+A model estimates a call's time from its start, its tiles, its splits and its combine. Its constants
+are microseconds on an H100, fitted to the cases in docs/performance.md.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...formats.base import CacheFormat
+from ...problem.describe import Problem, Variant
+from ..common.split_kv import count_q_blocks, usable_sms
+from ..interface import Config, Tiling
+
+COMPUTE_BOUND = Tiling(64, 64, 12, 3)
+# The memory-bound kernel's stages, so that an SM has about 64 KB of each format in flight.
+_STAGES = {
+    "bf16": 2, "fp16": 2, "fp8": 3, "v3.2": 3, "v3.2-no-rope": 3, "v4": 3, "v4.1-fp8": 3,
+    "mxfp4": 6, "v4.1-fp4": 6,
+}  # fmt: skip
+TILINGS = {name: (Tiling(16, 16, 12, stages), COMPUTE_BOUND) for name, stages in _STAGES.items()}
+GLUON_MXFP4 = Tiling(128, 16, 8, 2)  # the kernel in mxfp4/
+
+# By `block_m`: for an SM to compute a token of a 16-bit cache, of plain fp8, and with block scales.
+_TOKEN_TIMES = {16: (0.016, 0.02, 0.023), 64: (0.027, 0.029, 0.036)}
+_SPLIT_TIMES = {16: 2.5, 64: 4.5}  # to take in Q and store a result
+_START = 3.0  # from the launch to the first tile
+_COMBINE = 2.5  # beyond its bytes
+_MEMORY_BYTES = 3.05e6  # in a microsecond, by all SMs together
+_SM_BYTES = 4.4e4  # by one
+_PARTIAL_BYTES = 1.8e6  # written, then read and combined
+_SHORT_LENGTH = 2048
+_FEWEST_TOKENS = 64  # that are worth a partition
+
+
+class Choice(NamedTuple):
+    tiling: Tiling
+    partitions: int
+
+
+class Work(NamedTuple):
+    """As much as the host knows."""
+
+    rows: int  # of each sequence
+    batch: int
+    length: int  # the most that the mean can be
+    may_be_less: bool
+    may_differ: bool
+    sms: int
+
+
+def has_equal_lengths(problem: Problem) -> bool:
+    """Whether the host may expect that. Only speed depends on it."""
+    dtypes = problem.variant.dtypes
+    if problem.shape.addressing == "topk":
+        return dtypes.kv_extents is None and dtypes.extra_extents is None
+    return problem.options.equal_length is not None
+
+
+def _work_of(problem: Problem) -> Work:
+    """Lengths are rounded up to three bits, so that a growing context meets few of these."""
+    shape = problem.shape
+    spare = max(shape.kv_len.bit_length() - 3, 0)
+    return Work(
+        rows=shape.rows or 1,
+        batch=shape.batch or 1,
+        length=-(-shape.kv_len >> spare) << spare or 1,
+        may_be_less=shape.addressing in ("paged", "indices"),
+        may_differ=not has_equal_lengths(problem),
+        sms=usable_sms(problem),
+    )
+
+
+def upkeep_steps(tiling: Tiling, batch: int) -> int:
+    """What a split costs beyond its tiles, in the scheduler's steps.
+
+    It is also the least that a partition takes, so a few sequences are better off with less.
+    """
+    return (64 if tiling.block_n == 16 and batch <= 4 else 128) // tiling.block_n
+
+
+def _microseconds(kv: CacheFormat, work: Work, choice: Choice, equal: bool) -> float:
+    tiling, partitions = choice
+    q_blocks = count_q_blocks(work.rows, tiling, work.sms)
+    items = work.batch * -(-work.rows // (q_blocks * tiling.block_m))
+    tiles = items * -(-work.length // tiling.block_n)
+    if not equal:  # the scheduler leaves partitions empty rather than give them less than an upkeep
+        partitions = min(partitions, -(-tiles // upkeep_steps(tiling, work.batch)) + items - 1)
+    kind = 2 if kv.sections[0].block else int(kv.scale_place == "cache")
+    token_time = max(_TOKEN_TIMES[tiling.block_m][kind], kv.token_bytes / _SM_BYTES)
+    on_one_sm = token_time * tiling.block_n * -(-tiles // partitions)
+    on_all = tiles * tiling.block_n * kv.token_bytes / _MEMORY_BYTES
+    time = _START + (on_one_sm**6 + on_all**6) ** (1 / 6)  # the larger, or more if they are close
+    aligned = equal and (items % partitions == 0 or partitions % items == 0)
+    time += (-(-items // partitions) + (not aligned)) * _SPLIT_TIMES[tiling.block_m]
+    if not (aligned and partitions <= items):
+        partials = partitions + min(items, partitions) * (not aligned)
+        rows = min(work.rows, q_blocks * tiling.block_m)
+        time += _COMBINE + partials * rows * 1024 / _PARTIAL_BYTES
+    return time
+
+
+def _cost(kv: CacheFormat, work: Work, choice: Choice) -> float:
+    """The lengths are on the device, and a block table may be far wider than they are.
+
+    So this is the product of two times: with the longest lengths that fit, and with short ones.
+    """
+    short = work
+    if work.may_be_less:
+        short = work._replace(length=min(-(-work.length // 2), _SHORT_LENGTH))
+    longest = _microseconds(kv, work, choice, equal=True)
+    return longest * _microseconds(kv, short, choice, equal=not work.may_differ)
+
+
+def _partition_counts(work: Work, tiling: Tiling) -> Iterator[int]:
+    """As many as there is room and work for, and the most that cut between equal sequences."""
+    most = min(
+        work.sms // count_q_blocks(work.rows, tiling, work.sms),
+        work.batch * -(-work.length // max(tiling.block_n, _FEWEST_TOKENS)),
+    )
+    yield most
+    if not work.may_differ:  # lengths tend to be powers of two, which these divide evenly
+        yield 1 << most.bit_length() - 1
+    if work.batch <= most:
+        yield from (most // work.batch * work.batch, work.batch)
+    else:
+        yield next(count for count in range(most, 0, -1) if work.batch % count == 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rank(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> list[Choice]:
+    choices = {Choice(t, count): None for t in tilings for count in _partition_counts(work, t)}
+    return sorted(choices, key=functools.partial(_cost, kv, work))
+
+
+def takes_gluon_mxfp4(variant: Variant) -> bool:
+    is_mxfp4 = variant.kv.format.name == "mxfp4"
+    return is_mxfp4 and variant.extra is None and not variant.batch_invariant
+
+
+def _default_tilings(variant: Variant, rows: int) -> tuple[Tiling, ...]:
+    tilings = TILINGS[variant.kv.format.name]
+    if rows > 16:
+        return tilings
+    return (GLUON_MXFP4,) if takes_gluon_mxfp4(variant) else tilings[:1]
+
+
+def contending_tilings(problem: Problem) -> tuple[Tiling, ...]:
+    """All that `rank_choices` can put first for these rows, whatever the batch and the lengths."""
+    shape, variant = problem.shape, problem.variant
+    if not variant.batch_invariant:
+        return _default_tilings(variant, shape.rows)
+    # A row's bits depend on the tiling, so here only the model may decide it.
+    sms = variant.device.sms
+    typical = Work(shape.heads, sms, 4096, may_be_less=False, may_differ=False, sms=sms)
+    best = _rank(variant.kv.format, typical, _default_tilings(variant, shape.heads))[0]
+    return (best.tiling,)
+
+
+def rank_choices(problem: Problem) -> list[Choice]:
+    """The cheapest first."""
+    tilings = contending_tilings(problem)
+    if problem.variant.batch_invariant:
+        return [Choice(tilings[0], usable_sms(problem))]
+    return _rank(problem.variant.kv.format, _work_of(problem), tilings)
+
+
+def cheapest_partitions(problem: Problem, tiling: Tiling) -> int:
+    return _rank(problem.variant.kv.format, _work_of(problem), (tiling,))[0].partitions
+
+
+def successor_of(stored: Config, kv_format: str) -> Config:
+    """Tables of versions 1 and 2 can name "hopper-wide", and tilings of kernels that are gone.
+
+    Such an entry keeps its partitions, and takes the kernel that now serves its rows.
+    """
+    tilings, old = TILINGS.get(kv_format, ()), stored.tiling
+    if stored.kernel not in ("hopper", "hopper-wide") or old is None or not tilings:
+        return stored
+    if old.block_m > 16:
+        return Config("hopper", COMPUTE_BOUND, stored.partitions)
+    is_gluon = kv_format == "mxfp4" and old.block_n == GLUON_MXFP4.block_n
+    return Config("hopper", GLUON_MXFP4 if is_gluon else tilings[0], stored.partitions)
