@@ -1,5 +1,4 @@
-// Decode for blocks of 64 query rows, where the tensor cores set the time. docs/hopper.md has the
-// map.
+// Decode where the tensor cores set the time: blocks of 64 query rows. See docs/hopper.md.
 //
 // Three warpgroups share a ring of three stages. The *scorer* holds Q in registers, multiplies it
 // by each tile of 64 keys, and leaves the softmax's weights in the tile's stage. Two *summers* each
@@ -85,28 +84,37 @@ struct Queries {
     };
     QueryNormalizer normalizers[2];
     if constexpr (QueryNormalizer::NEEDED) {  // a pass of its own, for want of registers
-    UNROLL for (int step = 0; step < HELD_STEPS + 4; step++) {
+      UNROLL
+      for (int step = 0; step < HELD_STEPS + 4; step++) {
         u32 pairs[4];
         load(step, pairs);
-        UNROLL for (int i = 0; i < 4; i++) normalizers[i % 2].see(pairs[i]);
+        UNROLL
+        for (int i = 0; i < 4; i++) normalizers[i % 2].see(pairs[i]);
       }
     }
-    UNROLL for (int r = 0; r < 2; r++) normalizers[r].settle();
+    UNROLL
+    for (int r = 0; r < 2; r++) normalizers[r].settle();
     if (leads(4)) {
-      s.score_scales[own_quad()] = {score_scale * normalizers[0].inverse(), score_scale * normalizers[1].inverse()};
+      s.score_scales[own_quad()] = {score_scale * normalizers[0].inverse(),
+                                    score_scale * normalizers[1].inverse()};
     }
     __syncwarp();
-    UNROLL for (int step = 0; step < 4; step++) {
+    UNROLL
+    for (int step = 0; step < 4; step++) {
       u32 pairs[4];
       load(HELD_STEPS + step, pairs);
-      UNROLL for (int i = 0; i < 4; i++) pairs[i] = normalizers[i % 2].apply<TAIL_OPERAND>(pairs[i]);
+      UNROLL
+      for (int i = 0; i < 4; i++) pairs[i] = normalizers[i % 2].apply<TAIL_OPERAND>(pairs[i]);
       store_matrices(shared_address(s.last_q_panel) + (offset ^ step * 32), pairs);
     }
-    UNROLL for (int step = 0; step < HELD_STEPS; step++) {
+    UNROLL
+    for (int step = 0; step < HELD_STEPS; step++) {
       load(step, held[step]);
-      UNROLL for (int i = 0; i < 4; i++) held[step][i] = normalizers[i % 2].apply<OPERAND>(held[step][i]);
+      UNROLL
+      for (int i = 0; i < 4; i++) held[step][i] = normalizers[i % 2].apply<OPERAND>(held[step][i]);
     }
-    UNROLL for (int i = 0; i < 4 && SWAPS_STEPS; i++) held[HELD_STEPS - 1][i] ^= held[0][i];
+    UNROLL
+    for (int i = 0; i < 4 && SWAPS_STEPS; i++) held[HELD_STEPS - 1][i] ^= held[0][i];
     fence_async_proxy();
     sync_named(SCORER_BARRIER, SCORER_THREADS);
   }
@@ -121,24 +129,31 @@ DEVICE void begin_scores(Shared& s, Queries& q, u32 stage, float (&scores)[SCORE
   wgmma_begin();
   wgmma_start<OPERAND>(scores, q.held[0], keys(q.first_offset));
   if constexpr (SWAPS_STEPS) wgmma_commit();
-  UNROLL for (int step = 1; step < LAST; step++) {
+  UNROLL
+  for (int step = 1; step < LAST; step++) {
     wgmma_add<OPERAND>(scores, q.held[step], keys(step_offset(step)));
     if (SWAPS_STEPS && step == 12) {
       wgmma_commit();
       wgmma_wait<1>();
-      UNROLL for (int i = 0; i < 4; i++) q.held[0][i] = opaque(q.held[0][i]) ^ q.held[LAST][i];
+      UNROLL
+      for (int i = 0; i < 4; i++) q.held[0][i] = opaque(q.held[0][i]) ^ q.held[LAST][i];
       q.first_offset ^= step_offset(LAST);
       wgmma_begin();
     }
   }
-  wgmma_add<OPERAND>(scores, q.held[SWAPS_STEPS ? 0 : LAST], keys(SWAPS_STEPS ? q.first_offset : step_offset(LAST)));
-  UNROLL for (int step = 0; step < 4; step++) {
-    wgmma_add<TAIL_OPERAND>(scores, panel_descriptor(shared_address(s.last_q_panel), step_offset(step)), keys(step_offset(HELD_STEPS + step)));
+  wgmma_add<OPERAND>(scores, q.held[SWAPS_STEPS ? 0 : LAST],
+                     keys(SWAPS_STEPS ? q.first_offset : step_offset(LAST)));
+  UNROLL
+  for (int step = 0; step < 4; step++) {
+    wgmma_add<TAIL_OPERAND>(scores,
+                            panel_descriptor(shared_address(s.last_q_panel), step_offset(step)),
+                            keys(step_offset(HELD_STEPS + step)));
   }
   wgmma_commit();
 }
 
-// The units of a thread's 16 tokens. Each pass over the scores loads them anew, for want of registers.
+// The units of a thread's 16 tokens. Each pass over the scores loads them anew, for want of
+// registers.
 struct TokenUnits {
   u32 address, own = 0;
 
@@ -151,14 +166,16 @@ struct TokenUnits {
   DEVICE float factor(int token) const {
     return __uint_as_float(word(token) >> token % 4 * 8 << 23 & 0x7F800000);
   }
-  DEVICE float log2(int token) const {  // by the bits of 2^23 + unit, as converting an integer is slow
+  // By the bits of 2^23 + unit, as converting an integer is slow.
+  DEVICE float log2(int token) const {
     const u32 bits = permute_bytes(word(token), 0x4B000000, 0x7440 + token % 4);
     return __uint_as_float(bits) - (0x1p23f + UNIT_OF_ONE);
   }
 };
 
 DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ring& ring) {
-  const int seen_by_all = warp_uniform(count_visible(args, split, 0)), stop = warp_uniform(split.stop);
+  const int seen_by_all = warp_uniform(count_visible(args, split, 0)),
+            stop = warp_uniform(split.stop);
   const Scales given(args);
   Queries q;
   mbarrier_wait(shared_address(&s.filled[ring.stage]), ring.phase);
@@ -166,18 +183,22 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
   mbarrier_arrive_if(leads(32), shared_address(&s.scored[ring.stage]));
   ring.advance();
 
-  // A tile's weights are announced only when the next tile's products have been issued. The summers'
-  // products then run under that tile's softmax, when the tensor cores would have nothing to do.
+  // A tile's weights are announced only when the next tile's products have been issued. The
+  // summers' products then run under that tile's softmax, when the tensor cores would have nothing
+  // to do.
   u32 unannounced = 0;  // the mbarrier, if there is one
   const auto announce = [&] {
     mbarrier_arrive_if((unannounced != 0) & leads(32), unannounced);
     unannounced = 0;
   };
   OnlineSoftmax softmax;
-  NO_UNROLL for (int position = warp_uniform(split.start); position < stop; position += V.block_n) {
-    const u32 stage = shared_address(s.stages[ring.stage]), filled = shared_address(&s.filled[ring.stage]);
+  NO_UNROLL
+  for (int position = warp_uniform(split.start); position < stop; position += V.block_n) {
+    const u32 stage = shared_address(s.stages[ring.stage]),
+              filled = shared_address(&s.filled[ring.stage]);
     StageNotes& notes = s.notes[ring.stage];
-    if (!__all_sync(ALL_LANES, mbarrier_test(filled, ring.phase))) {  // memory is behind, and needs the stage back
+    // If the tile is late, the summers need the last one now, to free its stage.
+    if (!__all_sync(ALL_LANES, mbarrier_test(filled, ring.phase))) {
       announce();
       mbarrier_wait(filled, ring.phase);
     }
@@ -186,26 +207,31 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
     begin_scores(s, q, stage, scores);
     announce();
     const u32 lane = fresh_thread_index() % 32;
-    const u64 present = __ballot_sync(ALL_LANES, notes.flags[lane]) | u64(__ballot_sync(ALL_LANES, notes.flags[32 + lane])) << 32;
+    const u64 present = __ballot_sync(ALL_LANES, notes.flags[lane]) |
+                        u64(__ballot_sync(ALL_LANES, notes.flags[32 + lane])) << 32;
     if (leads(4)) notes.rescale[own_quad()] = {1, 1};
     const float2 scales = s.score_scales[own_quad()];
     wgmma_wait<0>();
     pin_registers(scores);
 
     const TokenUnits units = TokenUnits{shared_address(notes.units)}.load();
-    UNROLL for (int i = 0; i < SCORES; i++) {
+    UNROLL
+    for (int i = 0; i < SCORES; i++) {
       if constexpr (HAS_UNITS) scores[i] *= units.factor(token_of(i));
       scores[i] *= row_of(i) ? scales.y : scales.x;
     }
-    if (needs_mask(position, present, seen_by_all)) mask_scores(args, split, position, present, own_row(), scores);
-    softmax.raise_max(scores, units, [&](const float(&factors)[2]) {
+    if (needs_mask(position, present, seen_by_all))
+      mask_scores(args, split, position, present, own_row(), scores);
+    softmax.raise_max(scores, units, [&](const float (&factors)[2]) {
       if (leads(4)) notes.rescale[own_quad()] = {factors[0], factors[1]};
     });
-    sync_named(SCORER_BARRIER, SCORER_THREADS);  // every warp has read the panel that the weights take
+    // Wait until every warp has read the panel that the weights take.
+    sync_named(SCORER_BARRIER, SCORER_THREADS);
     u32 weights[SCORES / 2];
     softmax.weigh(scores, units, weights);
     const u32 offset = matrix_offset();
-    UNROLL for (int step = 0; step < 4; step++) {
+    UNROLL
+    for (int step = 0; step < 4; step++) {
       store_matrices(stage + WEIGHT_PANEL * PANEL_BYTES + (offset ^ step * 32), weights + 4 * step);
     }
     fence_async_proxy();
@@ -217,9 +243,11 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
   const float value_scale = Scales(args).on_values;
   const int row = own_row();
   float factors[2];
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     const float sink = load_sink(args, split.first_row + row + 8 * r);
-    factors[r] = finish_split_row(args, split, row + 8 * r, softmax.row_max[r], softmax.total(r), sink, leads(4)) *
+    factors[r] = finish_split_row(args, split, row + 8 * r, softmax.row_max[r], softmax.total(r),
+                                  sink, leads(4)) *
                  softmax.correction(r) * value_scale;
     __syncwarp();
   }
@@ -235,7 +263,8 @@ DEVICE void run_scorer(const Arguments& args, Shared& s) {
     const bool is_first = round.stop == 0;
     round = plan_round(args, s.plan, round);
     if (is_first && warp_uniform(threadIdx.x / 32) == 0) note_groups(args, s.plan);
-    NO_UNROLL for (int item = round.first; item < round.stop; item++) {
+    NO_UNROLL
+    for (int item = round.first; item < round.stop; item++) {
       if (warp_uniform(s.plan[item].rows) > 0) score_split(args, s, s.plan[item], ring);
     }
   } while (!round.is_last);
@@ -246,9 +275,10 @@ DEVICE void run_scorer(const Arguments& args, Shared& s) {
 
 enum Contents { NOTHING, QUERIES, KEYS, LAST_KEYS };
 
-// Copies are fast only if they move whole lines of 128 bytes to rows of a panel. So a narrow token's
-// lines go as they are to its rows of the stage's last panels, and any scales that lie apart go
-// behind them. Widening starts at the first panel, and reads each line before it comes to overwrite it.
+// Copies are fast only if they move whole lines of 128 bytes to rows of a panel. So a narrow
+// token's lines go as they are to its rows of the stage's last panels, and any scales that lie
+// apart go behind them. Widening starts at the first panel, and reads each line before it comes to
+// overwrite it.
 constexpr int count_lines(Format f) { return (f.row_bytes + 112 + 127) / 128; }
 constexpr int SCALES_APART_AT = 8 * PANEL_BYTES + 64;
 
@@ -257,7 +287,9 @@ constexpr int SCALES_APART_AT = 8 * PANEL_BYTES + 64;
 struct TokenFlags {
   u32 bits;
 
-  static DEVICE u8 of(bool present, u32 row_skew, u32 scale_skew) { return present ? 128 | row_skew | scale_skew : 0; }
+  static DEVICE u8 of(bool present, u32 row_skew, u32 scale_skew) {
+    return present ? 128 | row_skew | scale_skew : 0;
+  }
   DEVICE u32 row_skew() const { return bits & 112; }
   DEVICE u32 scale_skew() const { return V.kv.scales_on_4 && V.extra.scales_on_4 ? 0 : bits & 3; }
 };
@@ -275,13 +307,16 @@ struct NarrowToken {
   // The address of byte `offset + more` of the token's row.
   DEVICE u32 row_byte(int offset, u32 more) const {
     const u32 in_lines = flags.row_skew() + offset % 128 + more;
-    return stage + 128 * token + in_lines % 128 + (9 - count_lines(F) + offset / 128 + in_lines / 128) * PANEL_BYTES;
+    return stage + 128 * token + in_lines % 128 +
+           (9 - count_lines(F) + offset / 128 + in_lines / 128) * PANEL_BYTES;
   }
 
   // Scale `first + more`. Those of one 16-byte chunk lie together.
   DEVICE u32 read_scale(int first, u32 more) const {
-    if constexpr (F.scale_bytes > 0) return shared<u8>(stage + 128 * token + SCALES_APART_AT + flags.scale_skew() + more + first);
-    if constexpr (F.scale == FP32) return shared<u32>(row_byte(F.scale_offset, 0) + 4 * (first + more));
+    if constexpr (F.scale_bytes > 0)
+      return shared<u8>(stage + 128 * token + SCALES_APART_AT + flags.scale_skew() + more + first);
+    if constexpr (F.scale == FP32)
+      return shared<u32>(row_byte(F.scale_offset, 0) + 4 * (first + more));
     return shared<u8>(row_byte(F.scale_offset + first / 16 * 16, 0) + more + first % 16);
   }
 
@@ -294,7 +329,9 @@ struct NarrowToken {
     Piece piece = {};
     uint4* chunks = reinterpret_cast<uint4*>(piece.codes);
     if (F.rope == BF16 && panel == LATENT_PANELS) {
-      UNROLL for (int half = 0; half < 2; half++) chunks[half] = shared<uint4>(row_byte(F.rope_offset + 16 * half, 32 * part));
+      UNROLL
+      for (int half = 0; half < 2; half++)
+        chunks[half] = shared<uint4>(row_byte(F.rope_offset + 16 * half, 32 * part));
       return piece;
     }
     if constexpr (F.latent == E2M1) {
@@ -309,12 +346,17 @@ struct NarrowToken {
   DEVICE int find_unit() const {
     if constexpr (F.latent != E4M3) return UNIT_OF_ONE;
     int unit = 0;
-    UNROLL for (int first = 0; first < count_scales(F); first += 4) {
-      unit = max(unit, unit_for_scale<F>(read_scale(first, min(part, count_scales(F) - 1u - first))));
+    UNROLL
+    for (int first = 0; first < count_scales(F); first += 4) {
+      unit =
+          max(unit, unit_for_scale<F>(read_scale(first, min(part, count_scales(F) - 1u - first))));
     }
     if constexpr (F.latent_width < VALUE_WIDTH) {  // any share of the RoPE part will do
       alignas(16) u32 rope[8];
-      UNROLL for (int half = 0; half < 2; half++) reinterpret_cast<uint4*>(rope)[half] = shared<uint4>(row_byte(F.rope_offset + 64 * half, 16 * part));
+      UNROLL
+      for (int half = 0; half < 2; half++)
+        reinterpret_cast<uint4*>(rope)[half] =
+            shared<uint4>(row_byte(F.rope_offset + 64 * half, 16 * part));
       unit = max(unit, unit_for_bf16(rope));
     }
     return quad_max(unit);
@@ -328,7 +370,8 @@ struct NarrowToken {
     }
     const u32 first = stage + swizzled(token, 2 * part), second = first ^ 16;
     Piece next = read_piece(0);
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+    UNROLL
+    for (int panel = 0; panel < PANELS; panel++) {
       const Piece piece = next;
       if (panel + 1 < PANELS) next = read_piece(panel + 1);
       alignas(16) u32 pairs[8];
@@ -338,9 +381,11 @@ struct NarrowToken {
         widen_piece<F, F.latent>(piece.codes, piece.scale, unit, pairs);
       }
       if (panel >= 9 - count_lines(F)) __syncwarp();  // the whole quad has read what lay here
-      UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL
+      for (int half = 0; half < 2; half++) {
         if constexpr (IS_MXFP4) put_in_order(pairs + 4 * half);
-        shared<uint4>((half ? second : first) + panel * PANEL_BYTES) = reinterpret_cast<uint4*>(pairs)[half];
+        shared<uint4>((half ? second : first) + panel * PANEL_BYTES) =
+            reinterpret_cast<uint4*>(pairs)[half];
       }
     }
   }
@@ -348,7 +393,8 @@ struct NarrowToken {
 
 // Where a split's tokens are, in uniform registers. The summers have no others to spare.
 DEVICE Split uniform_positions(const Split& split) {
-  return {warp_uniform(split.start), warp_uniform(split.stop), warp_uniform(split.origin), warp_uniform(split.first_len)};
+  return {warp_uniform(split.start), warp_uniform(split.stop), warp_uniform(split.origin),
+          warp_uniform(split.first_len)};
 }
 
 // Fills the ring, with each split's Q and then its tiles. Eight threads copy a row, and each takes
@@ -366,10 +412,10 @@ struct Loader {
   const int stop_item;
   int stage;
   Filling next, prepared = {NOTHING};
-  int position = 0;   // of `next`
-  Entry entry = 0;     // of the token that this lane looks up: one of its warp's eight
-  const u8* row;      // of that token in `prepared`; null if it is absent
-  const u8* scales;   // if they lie apart
+  int position = 0;  // of `next`
+  Entry entry = 0;   // of the token that this lane looks up: one of its warp's eight
+  const u8* row;     // of that token in `prepared`; null if it is absent
+  const u8* scales;  // if they lie apart
   bool must_widen = false;
 
   DEVICE Loader(const Arguments& args, Shared& s, Round round, int stage)
@@ -377,7 +423,9 @@ struct Loader {
     advance(0);
   }
 
-  static DEVICE u32 own_row(u32 thread, int own) { return thread / 32 * 8 + thread / 8 % 4 + 4 * own; }
+  static DEVICE u32 own_row(u32 thread, int own) {
+    return thread / 32 * 8 + thread / 8 % 4 + 4 * own;
+  }
 
   static DEVICE u32 looked_up_row(u32 thread) { return thread / 32 * 8 + thread % 8; }
 
@@ -403,7 +451,8 @@ struct Loader {
       wait_for_copies();
       __syncwarp();
       with_format(prepared.span.source, [&]<Format F>() {
-        NarrowToken<F>(shared_address(s.stages[filled]), s.notes[filled], thread).widen(s.notes[filled]);
+        NarrowToken<F>(shared_address(s.stages[filled]), s.notes[filled], thread)
+            .widen(s.notes[filled]);
       });
       fence_async_proxy();
       __syncwarp();
@@ -427,10 +476,12 @@ struct Loader {
   }
 
   // Copies this thread's chunk of each panel of a 16-bit row, whose parts may lie apart.
-  DEVICE void copy_row(u32 row, u32 chunk, const u8* latent, const u8* rope, bool present, u64 policy) {
+  DEVICE void copy_row(u32 row, u32 chunk, const u8* latent, const u8* rope, bool present,
+                       u64 policy) {
     const u32 target = copy_target(shared_address(s.stages[stage]) + swizzled(row, chunk));
     latent = opaque(latent + 16 * chunk);
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+    UNROLL
+    for (int panel = 0; panel < PANELS; panel++) {
       const u8* source = 64 * panel < V.kv.latent_width ? latent + 128 * panel : rope + 16 * chunk;
       copy_16_if(true, target + panel * PANEL_BYTES, source, present, policy);
     }
@@ -444,17 +495,23 @@ struct Loader {
     if constexpr (WIDENS) {
       const u32 rows_at = shared_address(s.stages[stage]) + 128 * token;
       row_skew = reinterpret_cast<u64>(row) % 128;
-      const int offset = 16 * chunk - row_skew;  // in the row, of this thread's chunk of the first line
+      // Where in the row this thread's chunk of the first line begins.
+      const int offset = 16 * chunk - row_skew;
       const u8* source = opaque(row + offset);
       const u32 target = copy_target(rows_at + 16 * chunk);
-      UNROLL for (int line = 0; line < count_lines(F); line++) {
-        const bool in_row = line == 0 ? offset >= 0 : 128 * line + 112 < F.row_bytes || offset < F.row_bytes - 128 * line;
-        copy_16_if(in_row, target + (9 - count_lines(F) + line) * PANEL_BYTES, source + 128 * line, present, policy);
+      UNROLL
+      for (int line = 0; line < count_lines(F); line++) {
+        const bool in_row =
+            line == 0 ? offset >= 0
+                      : 128 * line + 112 < F.row_bytes || offset < F.row_bytes - 128 * line;
+        copy_16_if(in_row, target + (9 - count_lines(F) + line) * PANEL_BYTES, source + 128 * line,
+                   present, policy);
       }
       if constexpr (F.scale_bytes > 0) {  // as the aligned words that cover them
         scale_skew = F.scales_on_4 || !present ? 0 : reinterpret_cast<u64>(scales) % 4;
         const int left = scale_skew + F.scale_bytes - 4 * chunk;
-        copy_4_if(left > 0, rows_at + SCALES_APART_AT + 4 * chunk, scales - scale_skew + 4 * chunk, present ? min(left, 4) : 0);
+        copy_4_if(left > 0, rows_at + SCALES_APART_AT + 4 * chunk, scales - scale_skew + 4 * chunk,
+                  present ? min(left, 4) : 0);
       }
     } else {
       copy_row(token, chunk, row, row + F.rope_offset, present, policy);
@@ -469,15 +526,19 @@ struct Loader {
     sync_named(SUMMER_BARRIER, SUMMER_THREADS);
     if (prepared.contents == QUERIES) {
       const Split& split = s.plan[prepared.item];
-      NO_UNROLL for (int own = 0; own < 2; own++) {
+      NO_UNROLL
+      for (int own = 0; own < 2; own++) {
         const int row = own_row(thread, own), from = split.first_row + row;
-        copy_row(row, chunk, args.q_latent.at(from), args.q_rope.at(from), row < split.rows, eviction_policy(false));
+        copy_row(row, chunk, args.q_latent.at(from), args.q_rope.at(from), row < split.rows,
+                 eviction_policy(false));
       }
     } else {
       with_format(prepared.span.source, [&]<Format F>() {
-        UNROLL for (int own = 0; own < 2; own++) {
+        UNROLL
+        for (int own = 0; own < 2; own++) {
           const u32 token = own_row(thread, own);
-          copy_token<F>(token, chunk, of_lane(row, token % 8), F.scale_bytes > 0 ? of_lane(scales, token % 8) : nullptr);
+          copy_token<F>(token, chunk, of_lane(row, token % 8),
+                        F.scale_bytes > 0 ? of_lane(scales, token % 8) : nullptr);
         }
       });
     }
@@ -493,48 +554,60 @@ struct Loader {
 
 using Sums = Accumulator<128>;
 
-// Stores a summer's 256 columns. 16-bit results pass through its half of the split's last stage, which
-// turns each thread's pairs into whole rows.
-DEVICE void store_split(const Arguments& args, const Split& split, const StageNotes& notes, u32 values,
-                        int first_column, const Sums& acc) {
+// Stores a summer's 256 columns. 16-bit results pass through its half of the split's last stage,
+// which turns each thread's pairs into whole rows.
+DEVICE void store_split(const Arguments& args, const Split& split, const StageNotes& notes,
+                        u32 values, int first_column, const Sums& acc) {
   const u32 lane = fresh_thread_index() % 32;
   const int row = own_row();
   const float2 factors = notes.finish[own_quad()];
   const auto result = [&](int i) { return acc.sums[i] * (row_of(i) ? factors.y : factors.x); };
   if (V.out != BF16 && warp_uniform(result_type(split)) == FP32) {
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       if (row + 8 * r >= split.rows) continue;
-      float2* target = reinterpret_cast<float2*>(result_address(args, split, row + 8 * r) + 4 * first_column);
-      UNROLL for (int i = 2 * r; i < 128; i += 4) target[i / 4 * 4 + lane % 4] = {result(i), result(i + 1)};
+      float2* target =
+          reinterpret_cast<float2*>(result_address(args, split, row + 8 * r) + 4 * first_column);
+      UNROLL
+      for (int i = 2 * r; i < 128; i += 4)
+        target[i / 4 * 4 + lane % 4] = {result(i), result(i + 1)};
     }
     return __syncwarp();
   }
   sync_named(SUMMER_BARRIER, SUMMER_THREADS);  // every warp's products have read the values
   const u32 offset = matrix_offset();
-  UNROLL for (int step = 0; step < 16; step++) {
+  UNROLL
+  for (int step = 0; step < 16; step++) {
     u32 pairs[4];
-    UNROLL for (int i = 0; i < 4; i++) pairs[i] = pack_pair<V.out>(result(8 * step + 2 * i), result(8 * step + 2 * i + 1));
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      pairs[i] = pack_pair<V.out>(result(8 * step + 2 * i), result(8 * step + 2 * i + 1));
     store_matrices(values + step / 4 * PANEL_BYTES + (offset ^ step % 4 * 32), pairs);
   }
   __syncwarp();
   const int first_row = row - lane / 4;
   const u8* own_target = result_address(args, split, first_row + lane % 16) + 2 * first_column;
   const int rows = warp_uniform(split.rows - first_row);
-  UNROLL for (int i = 0; i < 16; i++) {
-    const uint4 run = shared<uint4>(values + lane / 8 * PANEL_BYTES + swizzled(first_row + i, lane % 8));
+  UNROLL
+  for (int i = 0; i < 16; i++) {
+    const uint4 run =
+        shared<uint4>(values + lane / 8 * PANEL_BYTES + swizzled(first_row + i, lane % 8));
     store_16_if(i < rows, of_lane(own_target, i) + 16 * lane, run);
   }
 }
 
 // Adds a tile's weighted values to `acc`. The next tile but one is widened while the products run.
-DEVICE void sum_tile(const Arguments& args, const StageNotes& notes, u32 weights, u32 values, Sums& acc, Loader& loader) {
+DEVICE void sum_tile(const Arguments& args, const StageNotes& notes, u32 weights, u32 values,
+                     Sums& acc, Loader& loader) {
   const float2 factors = notes.rescale[own_quad()];
   acc.begin_tile(args);
   if (__any_sync(ALL_LANES, factors.x != 1 || factors.y != 1)) acc.rescale({factors.x, factors.y});
   pin_registers(acc.sums);
   wgmma_begin();
-  UNROLL for (int step = 0; step < 4; step++) {  // of 16 tokens
-    wgmma_add_wide<OPERAND>(acc.sums, panel_descriptor(weights, step * 32), panel_descriptor(values, step * 16 * 128));
+  UNROLL
+  for (int step = 0; step < 4; step++) {  // of 16 tokens
+    wgmma_add_wide<OPERAND>(acc.sums, panel_descriptor(weights, step * 32),
+                            panel_descriptor(values, step * 16 * 128));
   }
   wgmma_commit();
   loader.prepare();
@@ -546,7 +619,8 @@ DEVICE void sum_split(const Arguments& args, Shared& s, const Split& split, int 
                       Loader& loader, bool is_first) {
   // Fill the stages that are free: at first all, and later that of the last split's last tile. Then
   // fill the one that the scorer takes Q from.
-  NO_UNROLL for (int left = is_first ? V.stages : 1; left >= 0; left--) {
+  NO_UNROLL
+  for (int left = is_first ? V.stages : 1; left >= 0; left--) {
     if (is_first || left == 0) loader.prepare();
     if (left == 0) {
       mbarrier_wait(shared_address(&s.scored[ring.stage]), ring.phase);
@@ -559,7 +633,8 @@ DEVICE void sum_split(const Arguments& args, Shared& s, const Split& split, int 
   while (true) {
     const u32 stage = shared_address(s.stages[ring.stage]);
     mbarrier_wait(shared_address(&s.scored[ring.stage]), ring.phase);
-    sum_tile(args, s.notes[ring.stage], stage + WEIGHT_PANEL * PANEL_BYTES, stage + half * 4 * PANEL_BYTES, acc, loader);
+    sum_tile(args, s.notes[ring.stage], stage + WEIGHT_PANEL * PANEL_BYTES,
+             stage + half * 4 * PANEL_BYTES, acc, loader);
     ring.advance();
     if (--tiles == 0) break;
     loader.fill();
@@ -578,7 +653,8 @@ DEVICE void run_summer(const Arguments& args, Shared& s, int half) {
     __syncwarp();
     Loader loader(args, s, round, ring.stage);
     bool is_first = true;
-    NO_UNROLL for (int item = round.first; item < round.stop; item++) {
+    NO_UNROLL
+    for (int item = round.first; item < round.stop; item++) {
       if (warp_uniform(s.plan[item].rows) == 0) continue;
       sum_split(args, s, s.plan[item], half, ring, loader, is_first);
       is_first = false;
@@ -590,7 +666,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     compute_bound_kernel(const __grid_constant__ Arguments args) {
   Shared& s = dynamic_shared<Shared>();
   if (threadIdx.x < V.stages) {
-    // Each summing thread arrives when its copies have, and each summing warp when it has widened them.
+    // Each summing thread arrives when its copies have, and each summing warp when it has widened
+    // them.
     mbarrier_init(shared_address(&s.filled[threadIdx.x]), SUMMER_THREADS + SUMMER_THREADS / 32);
     mbarrier_init(shared_address(&s.scored[threadIdx.x]), SCORER_THREADS / 32);
   }

@@ -93,7 +93,8 @@ DEVICE void e2m1_to_bf16(u32 codes, u32* pairs) {
 // Eight e2m1 codes as four pairs of fp16, in order. A table gives each one's high byte.
 DEVICE void e2m1_to_fp16(u32 codes, u32* pairs) {
   const u32 magnitudes = codes & 0x77777777;
-  UNROLL for (int half = 0; half < 2; half++) {
+  UNROLL
+  for (int half = 0; half < 2; half++) {
     const u32 signs = permute_bytes(codes << 4, codes, half ? 0x7362 : 0x5140) & 0x80808080;
     const u32 bytes = permute_bytes(0x3E3C3800, 0x46444240, magnitudes >> 16 * half) | signs;
     pairs[2 * half] = permute_bytes(bytes, 0, 0x1404);
@@ -113,9 +114,12 @@ DEVICE void put_in_order(u32* pairs) {
 // The bits of the scale on a column. `scales` points to the token's first.
 template <Format F>
 DEVICE u32 load_scale(const u8* scales, u32 column) {
-  if constexpr (F.block == 0) return 0;
-  else if constexpr (F.scale == FP32) return reinterpret_cast<const u32*>(scales)[column / F.block];
-  else return scales[column / F.block];
+  if constexpr (F.block == 0)
+    return 0;
+  else if constexpr (F.scale == FP32)
+    return reinterpret_cast<const u32*>(scales)[column / F.block];
+  else
+    return scales[column / F.block];
 }
 
 // The smallest unit under which every code of a block with this scale fits fp16.
@@ -128,13 +132,15 @@ DEVICE int unit_for_scale(u32 scale) {
 // The same for a piece of bf16 values.
 DEVICE int unit_for_bf16(const u32* pairs) {
   u32 largest = pairs[0];
-  UNROLL for (int i = 1; i < 8; i++) largest = larger_magnitudes(largest, pairs[i]);
+  UNROLL
+  for (int i = 1; i < 8; i++) largest = larger_magnitudes(largest, pairs[i]);
   return larger_exponent(largest) - 14;
 }
 
 template <Encoding TYPE>
 DEVICE void multiply_piece(u32* pairs, u32 factor) {
-  UNROLL for (int i = 0; i < 8; i++) pairs[i] = multiply_pairs<TYPE>(pairs[i], factor);
+  UNROLL
+  for (int i = 0; i < 8; i++) pairs[i] = multiply_pairs<TYPE>(pairs[i], factor);
 }
 
 // Widens a *piece*, which is 16 columns of one token in encoding FROM, to 8 pairs of type TO.
@@ -142,32 +148,40 @@ DEVICE void multiply_piece(u32* pairs, u32 factor) {
 template <Format F, Encoding FROM, Encoding TO = OPERAND>
 DEVICE void widen_piece(const u32* codes, u32 scale, int unit, u32* pairs) {
   if constexpr (FROM == E4M3) {
-    UNROLL for (int i = 0; i < 4; i++) e4m3_to_fp16(codes[i], pairs + 2 * i);
-    const float relative = __uint_as_float(F.scale == E8M0 ? scale << 23 : scale) * power_of_two(254 - unit);
+    UNROLL
+    for (int i = 0; i < 4; i++) e4m3_to_fp16(codes[i], pairs + 2 * i);
+    const float relative =
+        __uint_as_float(F.scale == E8M0 ? scale << 23 : scale) * power_of_two(254 - unit);
     if constexpr (F.block > 0 && F.scale == E8M0) {
       multiply_piece<FP16>(pairs, pack_pair<FP16>(relative, relative));
-    } else if constexpr (F.block > 0) {  // the scale in two terms, so that only the product is rounded
+    } else if constexpr (F.block >
+                         0) {  // the scale in two terms, so that only the product is rounded
       const float leading = __uint_as_float(__float_as_uint(relative) & 0xFFFFE000);
       const u32 high = pack_pair<FP16>(leading, leading);
       const u32 low = pack_pair<FP16>(relative - leading, relative - leading);
-      UNROLL for (int i = 0; i < 8; i++) {
+      UNROLL
+      for (int i = 0; i < 8; i++) {
         pairs[i] = fma_pairs<FP16>(pairs[i], high, multiply_pairs<FP16>(pairs[i], low));
       }
     }
   } else if constexpr (FROM == E2M1 && TO == BF16) {
-    UNROLL for (int i = 0; i < 2; i++) e2m1_to_bf16(codes[i], pairs + 4 * i);
+    UNROLL
+    for (int i = 0; i < 2; i++) e2m1_to_bf16(codes[i], pairs + 4 * i);
     // A scale above 2^63, or NaN, overflows here. An infinite key could pass for a masked one, so
     // adding 0 times the factor makes it NaN.
     const u32 factor = multiply_pairs<BF16>(bf16_power_of_two(scale), bf16_power_of_two(127 + 64));
     multiply_piece<BF16>(pairs, fma_pairs<BF16>(factor, 0, factor));
   } else if constexpr (FROM == E2M1) {
-    UNROLL for (int i = 0; i < 2; i++) e2m1_to_fp16(codes[i], pairs + 4 * i);
+    UNROLL
+    for (int i = 0; i < 2; i++) e2m1_to_fp16(codes[i], pairs + 4 * i);
     u32 factors[2];
     e4m3_to_fp16(scale * 0x0101, factors);
     multiply_piece<FP16>(pairs, factors[0]);
   } else {
-    UNROLL for (int i = 0; i < 8; i++) pairs[i] = codes[i];
+    UNROLL
+    for (int i = 0; i < 8; i++) pairs[i] = codes[i];
     if constexpr (F.block > 0) multiply_piece<BF16>(pairs, bf16_power_of_two(254 - unit));
-    UNROLL for (int i = 0; i < 8 && FROM != TO; i++) pairs[i] = bf16_to_fp16(pairs[i]);
+    UNROLL
+    for (int i = 0; i < 8 && FROM != TO; i++) pairs[i] = bf16_to_fp16(pairs[i]);
   }
 }

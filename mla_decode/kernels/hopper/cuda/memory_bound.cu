@@ -1,5 +1,4 @@
-// Decode for blocks of 16 query rows, where reading the cache sets the time. docs/hopper.md has the
-// map.
+// Decode where reading the cache sets the time: blocks of 16 query rows. See docs/hopper.md.
 //
 // A *team* of warps takes a tile of tokens at a time, and a program's teams take tiles in turn. One
 // more warpgroup, the *producer*, copies each team's tiles into that team's ring of stages. Each
@@ -89,9 +88,11 @@ DEVICE void copy_tile(const Arguments& args, Shared& s, const Span& span, Entry 
     const u8* scales = scale_address(source, at);
     const int skew = SCALES_ON_4 ? 0 : reinterpret_cast<u64>(scales) % 4;
     if (!SCALES_ON_4 && lane < V.block_n) stage.scale_skews[token] = skew;
-  UNROLL for (int pair = 0; pair < SCALE_WORDS; pair += 2) {  // a token's two lanes take a word each
+    UNROLL
+    for (int pair = 0; pair < SCALE_WORDS; pair += 2) {  // a token's two lanes take a word each
       const int word = pair + lane / V.block_n, left = skew + F.scale_bytes - 4 * word;
-      copy_4_if(left > 0, shared_address(stage.scales[token]) + 4 * word, scales - skew + 4 * word, at.present ? min(left, 4) : 0);
+      copy_4_if(left > 0, shared_address(stage.scales[token]) + 4 * word, scales - skew + 4 * word,
+                at.present ? min(left, 4) : 0);
     }
     mbarrier_arrive_after_copies(filled);
   }
@@ -110,19 +111,22 @@ DEVICE void run_producer(const Arguments& args, Shared& s, u32 warp) {
     const bool is_first = round.stop == 0;
     round = plan_round(args, s.plan, round);
     if (is_first && warp == PRODUCER_WARPS - 1) note_groups(args, s.plan);
-    NO_UNROLL for (int item = round.first; item < round.stop; item++) {
+    NO_UNROLL
+    for (int item = round.first; item < round.stop; item++) {
       const Split split = s.plan[item];
       if (split.rows == 0) continue;
       const u32 skipped = (warp / TEAMS - tiles_before) % PRODUCERS_PER_TEAM;
       u32 tile = tiles_before + skipped;
       int position = split.start + (team + skipped * TEAMS) * V.block_n;
       Entry entry = position < split.stop ? load_entry(args, find_span(split, position), token) : 0;
-      NO_UNROLL for (; position < split.stop; position += STRIDE, tile += PRODUCERS_PER_TEAM) {
+      NO_UNROLL
+      for (; position < split.stop; position += STRIDE, tile += PRODUCERS_PER_TEAM) {
         const int later = position + STRIDE < split.stop ? position + STRIDE : position;
         const Entry later_entry = load_entry(args, find_span(split, later), token);
         const Span span = find_span(split, position);
         const Ring ring = {int(tile % V.stages), int(tile / V.stages % 2)};
-        with_format(span.source, [&]<Format F>() { copy_tile<F>(args, s, span, entry, team, ring); });
+        with_format(span.source,
+                    [&]<Format F>() { copy_tile<F>(args, s, span, entry, team, ring); });
         entry = later_entry;
       }
       tiles_before += (count_tiles(split.stop - split.start) + TEAMS - 1 - team) / TEAMS;
@@ -137,11 +141,12 @@ struct Role {
   u32 thread = fresh_thread_index(), lane = thread % 32, warp = warp_uniform(thread / 32);
   u32 team = warp / SLICES;
   u32 slice = (warp + team) % SLICES;  // turned, as one slice of a "v4" cache costs more
-  int row = lane / 4;  // the first of its two
+  int row = lane / 4;                  // the first of its two
 
   // A quad's 16-byte loads lie side by side.
   DEVICE u32 piece_column(int piece) const {
-    return 128 * slice + (V.kv.latent == E2M1 ? 32 * (lane % 4) + 16 * piece : 64 * piece + 16 * (lane % 4));
+    return 128 * slice +
+           (V.kv.latent == E2M1 ? 32 * (lane % 4) + 16 * piece : 64 * piece + 16 * (lane % 4));
   }
   DEVICE u32 tail_column() const { return VALUE_WIDTH + 16 * slice + 4 * (lane % 4); }
 };
@@ -151,17 +156,22 @@ struct LoadedQueries {
   alignas(16) u32 pairs[2][20];
 
   DEVICE LoadedQueries(const Arguments& args, const Split& split, const Role& role) {
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       const int row = split.first_row + min(role.row + 8 * r, split.rows - 1);
       const u8* latent = args.q_latent.at(row);
       const u8* rope = args.q_rope.at(row) - 2 * V.kv.latent_width;
-      UNROLL for (int run = 0; run < 4; run++) {
+      UNROLL
+      for (int run = 0; run < 4; run++) {
         const u32 column = role.piece_column(run / 2) + run % 2 * 8;
-        const u8* from = V.kv.latent_width == VALUE_WIDTH || column < V.kv.latent_width ? latent : rope;
-        *reinterpret_cast<uint4*>(&pairs[r][4 * run]) = *reinterpret_cast<const uint4*>(from + 2 * column);
+        const u8* from =
+            V.kv.latent_width == VALUE_WIDTH || column < V.kv.latent_width ? latent : rope;
+        *reinterpret_cast<uint4*>(&pairs[r][4 * run]) =
+            *reinterpret_cast<const uint4*>(from + 2 * column);
       }
       if constexpr (HAS_TAIL) {
-        *reinterpret_cast<uint2*>(&pairs[r][16]) = *reinterpret_cast<const uint2*>(rope + 2 * role.tail_column());
+        *reinterpret_cast<uint2*>(&pairs[r][16]) =
+            *reinterpret_cast<const uint2*>(rope + 2 * role.tail_column());
       }
     }
   }
@@ -173,14 +183,18 @@ struct Queries {
   float scales[2];  // from products to scores
 
   DEVICE Queries(const LoadedQueries& loaded, float score_scale) {
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       const u32* q = loaded.pairs[r];
       QueryNormalizer normalizer;
-      UNROLL for (int i = 0; i < KEY_PAIRS; i++) normalizer.see(q[i]);
+      UNROLL
+      for (int i = 0; i < KEY_PAIRS; i++) normalizer.see(q[i]);
       normalizer.settle();
       scales[r] = score_scale * normalizer.inverse();
-      UNROLL for (int i = 0; i < KEY_PAIRS; i++) {
-        u32 pair = i < VALUE_PAIRS ? normalizer.apply<OPERAND>(q[i]) : normalizer.apply<TAIL_OPERAND>(q[i]);
+      UNROLL
+      for (int i = 0; i < KEY_PAIRS; i++) {
+        u32 pair = i < VALUE_PAIRS ? normalizer.apply<OPERAND>(q[i])
+                                   : normalizer.apply<TAIL_OPERAND>(q[i]);
         if constexpr (IS_MXFP4) {  // a run's columns c and c + 4, or the tail's c and c + 2
           const int first = i / 4 * 4 + i % 4 / 2, second = first + (i < VALUE_PAIRS ? 2 : 1);
           pair = permute_bytes(q[first], q[second], i % 2 ? 0x7632 : 0x5410);
@@ -197,8 +211,10 @@ template <int BYTES>
 DEVICE void load_codes(const u8* from, u32* codes) {
   if constexpr (BYTES == 2) codes[0] = *reinterpret_cast<const u16*>(from);
   if constexpr (BYTES == 4) codes[0] = *reinterpret_cast<const u32*>(from);
-  if constexpr (BYTES == 8) *reinterpret_cast<uint2*>(codes) = *reinterpret_cast<const uint2*>(from);
-  UNROLL for (int i = 0; i < BYTES / 16; i++) {
+  if constexpr (BYTES == 8)
+    *reinterpret_cast<uint2*>(codes) = *reinterpret_cast<const uint2*>(from);
+  UNROLL
+  for (int i = 0; i < BYTES / 16; i++) {
     reinterpret_cast<uint4*>(codes)[i] = reinterpret_cast<const uint4*>(from)[i];
   }
 }
@@ -208,7 +224,8 @@ template <Format F, bool ENDS_IN_ROPE>
 DEVICE int load_key(const Stage& stage, const Role& role, u32 token, u32 (&key)[KEY_PAIRS]) {
   constexpr int BITS = bits_of(F.latent);
   const u8* row = stage.rows + token * F.row_bytes;
-  const u8* scales = SCALES_APART ? reinterpret_cast<const u8*>(stage.scales[token]) : row + F.scale_offset;
+  const u8* scales =
+      SCALES_APART ? reinterpret_cast<const u8*>(stage.scales[token]) : row + F.scale_offset;
   if constexpr (!SCALES_ON_4) scales += stage.scale_skews[token];
 
   alignas(16) u32 codes[2][8];
@@ -219,13 +236,15 @@ DEVICE int load_key(const Stage& stage, const Role& role, u32 token, u32 (&key)[
     codes[1][0] = codes[0][2];
     codes[1][1] = codes[0][3];
   }
-  UNROLL for (int piece = 0; piece < 2; piece++) {
+  UNROLL
+  for (int piece = 0; piece < 2; piece++) {
     const u32 column = role.piece_column(piece);
     if (piece == 1 && ENDS_IN_ROPE) {
       load_codes<32>(row + F.rope_offset + 2 * (column - F.latent_width), codes[piece]);
       unit = max(unit, unit_for_bf16(codes[piece]));
     } else {
-      if constexpr (V.kv.latent != E2M1) load_codes<2 * BITS>(row + column * BITS / 8, codes[piece]);
+      if constexpr (V.kv.latent != E2M1)
+        load_codes<2 * BITS>(row + column * BITS / 8, codes[piece]);
       const bool same_block = F.block >= (V.kv.latent == E2M1 ? 32 : 128);
       piece_scales[piece] = load_scale<F>(scales, same_block ? role.piece_column(0) : column);
       unit = max(unit, unit_for_scale<F>(piece_scales[piece]));
@@ -242,7 +261,8 @@ DEVICE int load_key(const Stage& stage, const Role& role, u32 token, u32 (&key)[
   if constexpr (HAS_TAIL) {  // a quarter of a piece; the compiler drops the rest
     constexpr int TAIL_BITS = bits_of(F.rope);
     alignas(16) u32 tail[8] = {}, pairs[8];
-    load_codes<TAIL_BITS / 2>(row + F.rope_offset + (role.tail_column() - VALUE_WIDTH) * TAIL_BITS / 8, tail);
+    load_codes<TAIL_BITS / 2>(
+        row + F.rope_offset + (role.tail_column() - VALUE_WIDTH) * TAIL_BITS / 8, tail);
     if constexpr (IS_MXFP4) tail[0] = permute_bytes(tail[0], 0, 0x4140);
     const u32 scale = IS_MXFP4 ? load_scale<F>(scales, role.tail_column()) : 0;
     widen_piece<F, F.rope, TAIL_OPERAND>(tail, scale, unit, pairs);
@@ -258,7 +278,8 @@ struct TokenUnits {
 
   TokenUnits() = default;
   DEVICE TokenUnits(const Stage& stage, const Role& role, const int (&key_units)[OWN_TOKENS]) {
-    UNROLL for (int i = 0; i < 2 * OWN_TOKENS && HAS_UNITS; i++) {
+    UNROLL
+    for (int i = 0; i < 2 * OWN_TOKENS && HAS_UNITS; i++) {
       const u32 within_8 = role.lane % 4 * 2 + i % 2;
       if constexpr (SCALE_IS_UNIT) {
         const u8* scales = stage.rows + (i / 2 * 8 + within_8) * V.kv.row_bytes + V.kv.scale_offset;
@@ -272,7 +293,8 @@ struct TokenUnits {
   DEVICE float factor(int token) const { return factors[token]; }
   DEVICE float largest_log2() const {
     float largest = power_of_two(SMALLEST_UNIT);
-    UNROLL for (int i = 0; i < 2 * OWN_TOKENS; i++) largest = max(largest, fabsf(factors[i]));
+    UNROLL
+    for (int i = 0; i < 2 * OWN_TOKENS; i++) largest = max(largest, fabsf(factors[i]));
     return fast_log2(largest);
   }
   DEVICE float log2(int token) const {
@@ -286,19 +308,23 @@ constexpr Format without_scales(Format format) {
 }
 
 // This slice's part of the scores.
-DEVICE void score_slice(const Queries& q, const u32 (&keys)[OWN_TOKENS][KEY_PAIRS], const TokenUnits& units,
-                        float (&scores)[SCORES]) {
+DEVICE void score_slice(const Queries& q, const u32 (&keys)[OWN_TOKENS][KEY_PAIRS],
+                        const TokenUnits& units, float (&scores)[SCORES]) {
   const auto multiply = [&]<Encoding TYPE>(int pair) {
-    UNROLL for (int j = 0; j < OWN_TOKENS; j++) {
+    UNROLL
+    for (int j = 0; j < OWN_TOKENS; j++) {
       mma<TYPE>(scores + 4 * j, q.operands[pair / 2], keys[j][pair], keys[j][pair + 1]);
     }
   };
-  UNROLL for (int pair = 0; pair < VALUE_PAIRS; pair += 2) multiply.template operator()<OPERAND>(pair);
-  UNROLL for (int i = 0; i < SCORES && HAS_UNITS; i++) scores[i] *= units.factor(token_of(i));
+  UNROLL
+  for (int pair = 0; pair < VALUE_PAIRS; pair += 2) multiply.template operator()<OPERAND>(pair);
+  UNROLL
+  for (int i = 0; i < SCORES && HAS_UNITS; i++) scores[i] *= units.factor(token_of(i));
   // No tail has a unit.
   static_assert(!HAS_TAIL || !HAS_UNITS || SCALE_IS_UNIT);
   if constexpr (HAS_TAIL) multiply.template operator()<TAIL_OPERAND>(VALUE_PAIRS);
-  UNROLL for (int i = 0; i < SCORES; i++) scores[i] *= q.scales[row_of(i)];
+  UNROLL
+  for (int i = 0; i < SCORES; i++) scores[i] *= q.scales[row_of(i)];
 }
 
 using Sums = Accumulator<4 * VALUE_PAIRS>;
@@ -319,14 +345,17 @@ DEVICE auto posted_scores(Shared& s, const Role& role, u32 tile) {
 // Waits for the team's tile number `tile`, widens and scores it, and posts the scores. `beside` is
 // called for work that the compiler should interleave with all that.
 template <class Beside>
-DEVICE ScoredTile score_tile(Shared& s, const Role& role, const Queries& q, u32 tile, Ring ring, int source, Beside beside) {
+DEVICE ScoredTile score_tile(Shared& s, const Role& role, const Queries& q, u32 tile, Ring ring,
+                             int source, Beside beside) {
   const Stage& stage = s.rings[role.team][ring.stage];
   mbarrier_wait(shared_address(&s.filled[role.team][ring.stage]), ring.phase);
   ScoredTile scored = {};
   const auto score = [&]<Format F, bool ENDS_IN_ROPE>() {
     int key_units[OWN_TOKENS];
-    UNROLL for (int j = 0; j < OWN_TOKENS; j++) {
-      key_units[j] = load_key<SCALE_IS_UNIT ? without_scales(F) : F, ENDS_IN_ROPE>(stage, role, 8 * j + role.lane / 4, scored.keys[j]);
+    UNROLL
+    for (int j = 0; j < OWN_TOKENS; j++) {
+      key_units[j] = load_key<SCALE_IS_UNIT ? without_scales(F) : F, ENDS_IN_ROPE>(
+          stage, role, 8 * j + role.lane / 4, scored.keys[j]);
     }
     scored.present = stage.present;
     scored.units = TokenUnits(stage, role, key_units);
@@ -334,14 +363,17 @@ DEVICE ScoredTile score_tile(Shared& s, const Role& role, const Queries& q, u32 
     score_slice(q, scored.keys, scored.units, scored.scores);
   };
   with_format(source, [&]<Format F>() {
-    if constexpr (F.latent_width < VALUE_WIDTH) {  // the last piece of a "v4" cache is its bf16 RoPE part
+    if constexpr (F.latent_width <
+                  VALUE_WIDTH) {  // the last piece of a "v4" cache is its bf16 RoPE part
       if (role.slice == SLICES - 1) return score.template operator()<F, true>();
     }
     score.template operator()<F, false>();
   });
   const float* x = scored.scores;
-  UNROLL for (int i = 0; i < SCORES; i += 4) {
-    posted_scores(s, role, tile)[role.slice][i / 4][role.lane] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+  UNROLL
+  for (int i = 0; i < SCORES; i += 4) {
+    posted_scores(s, role, tile)[role.slice][i / 4][role.lane] = {x[i], x[i + 1], x[i + 2],
+                                                                  x[i + 3]};
   }
   return scored;
 }
@@ -349,7 +381,8 @@ DEVICE ScoredTile score_tile(Shared& s, const Role& role, const Queries& q, u32 
 // Adds the other slices' scores, in an order that gives every slice the same bits.
 DEVICE void gather_scores(Shared& s, const Role& role, u32 tile, float (&scores)[SCORES]) {
   const auto posted = posted_scores(s, role, tile);
-  UNROLL for (int i = 0; i < SCORES; i += 4) {
+  UNROLL
+  for (int i = 0; i < SCORES; i += 4) {
     const float4 a = posted[role.slice ^ 1][i / 4][role.lane];
     const float4 b = posted[role.slice ^ 2][i / 4][role.lane];
     const float4 c = posted[role.slice ^ 3][i / 4][role.lane];
@@ -366,27 +399,33 @@ struct Progress {
   u32 tile = 0;
 };
 
-// Takes the team's tiles of a split into `softmax` and `acc`. Each tile's values are summed while the
-// next tile is widened and scored, since those use different parts of the SM.
+// Takes the team's tiles of a split into `softmax` and `acc`. Each tile's values are summed while
+// the next tile is widened and scored, since those use different parts of the SM.
 DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, const Split& split,
                             const Queries& q, Progress& at, OnlineSoftmax& softmax, Sums& acc) {
   const int seen_by_all = count_visible(args, split, 0), stop = warp_uniform(split.stop);
   int position = warp_uniform(split.start) + role.team * V.block_n;
   if (position >= stop) return;
-  ScoredTile tile = score_tile(s, role, q, at.tile, at.ring, find_span(split, position).source, [] {});
+  ScoredTile tile =
+      score_tile(s, role, q, at.tile, at.ring, find_span(split, position).source, [] {});
   while (true) {
     sync_named(FIRST_TEAM_BARRIER + role.team, TEAM_THREADS);
-    mbarrier_arrive_if(role.thread % TEAM_THREADS == 0, shared_address(&s.emptied[role.team][at.ring.stage]));
+    mbarrier_arrive_if(role.thread % TEAM_THREADS == 0,
+                       shared_address(&s.emptied[role.team][at.ring.stage]));
     gather_scores(s, role, at.tile++, tile.scores);
     at.ring.advance();
-    if (needs_mask(position, tile.present, seen_by_all)) mask_scores(args, split, position, tile.present, role.row, tile.scores);
+    if (needs_mask(position, tile.present, seen_by_all))
+      mask_scores(args, split, position, tile.present, role.row, tile.scores);
     acc.begin_tile(args);
-    softmax.raise_max(tile.scores, tile.units, [&](const float(&factors)[2]) { acc.rescale(factors); });
+    softmax.raise_max(tile.scores, tile.units,
+                      [&](const float (&factors)[2]) { acc.rescale(factors); });
     const auto sum_values = [&] {
       u32 weights[SCORES / 2];
       softmax.weigh(tile.scores, tile.units, weights);
-      UNROLL for (int i = 0; i < VALUE_PAIRS; i++) {
-        mma<OPERAND>(acc.sums + 4 * i, weights, transpose_matrix(tile.keys[0][i]), transpose_matrix(tile.keys[1][i]));
+      UNROLL
+      for (int i = 0; i < VALUE_PAIRS; i++) {
+        mma<OPERAND>(acc.sums + 4 * i, weights, transpose_matrix(tile.keys[0][i]),
+                     transpose_matrix(tile.keys[1][i]));
       }
     };
     position += TEAMS * V.block_n;
@@ -402,17 +441,24 @@ DEVICE float sum_at(const Sums& acc, int r, int column) {
 }
 
 // Merges the two teams' results and stores them. Team r finishes every thread's row r.
-DEVICE void store_split(const Arguments& args, Shared& s, const Split& split, const OnlineSoftmax& softmax, const Sums& acc) {
+DEVICE void store_split(const Arguments& args, Shared& s, const Split& split,
+                        const OnlineSoftmax& softmax, const Sums& acc) {
   static_assert(TEAMS == 2);
   const Role role;
   const int row = role.row + 8 * role.team, thread = 32 * role.slice + role.lane;
   const float value_scale = Scales(args).on_values, sink = load_sink(args, split.first_row + row);
-  const float2 stats[2] = {{softmax.row_max[0], softmax.total(0)}, {softmax.row_max[1], softmax.total(1)}};
-  const auto kept = [&](int column) { return role.team ? sum_at(acc, 1, column) : sum_at(acc, 0, column); };
-  const auto given = [&](int column) { return role.team ? sum_at(acc, 0, column) : sum_at(acc, 1, column); };
+  const float2 stats[2] = {{softmax.row_max[0], softmax.total(0)},
+                           {softmax.row_max[1], softmax.total(1)}};
+  const auto kept = [&](int column) {
+    return role.team ? sum_at(acc, 1, column) : sum_at(acc, 0, column);
+  };
+  const auto given = [&](int column) {
+    return role.team ? sum_at(acc, 0, column) : sum_at(acc, 1, column);
+  };
   Handover &to = s.handovers[1 - role.team], &from = s.handovers[role.team];
   to.stats[thread] = role.team ? stats[0] : stats[1];
-  UNROLL for (int c = 0; c < 2 * VALUE_PAIRS; c += 4) {
+  UNROLL
+  for (int c = 0; c < 2 * VALUE_PAIRS; c += 4) {
     to.sums[c / 4][thread] = {given(c), given(c + 1), given(c + 2), given(c + 3)};
   }
   sync_named(CONSUMER_BARRIER, 32 * CONSUMER_WARPS);
@@ -421,15 +467,22 @@ DEVICE void store_split(const Arguments& args, Shared& s, const Split& split, co
   // No product here is fused, so a row has the same bits whichever team finishes it.
   const float2 ours = role.team ? stats[1] : stats[0], theirs = from.stats[thread];
   const float row_max = max(ours.x, theirs.x);
-  const float our_weight = fast_exp2(ours.x - row_max), their_weight = fast_exp2(theirs.x - row_max);
+  const float our_weight = fast_exp2(ours.x - row_max),
+              their_weight = fast_exp2(theirs.x - row_max);
   const float row_sum = our_weight * ours.y + their_weight * theirs.y;
   const bool reports = role.slice == 0 && role.lane % 4 == 0;
-  const float factor = finish_split_row(args, split, row, row_max, row_sum, sink, reports) * value_scale;
+  const float factor =
+      finish_split_row(args, split, row, row_max, row_sum, sink, reports) * value_scale;
   u8* target = result_address(args, split, row);
-  UNROLL for (int run = 0; run < 4; run++) {
+  UNROLL
+  for (int run = 0; run < 4; run++) {
     alignas(16) float merged[8];
-    UNROLL for (int half = 0; half < 2; half++) reinterpret_cast<float4*>(merged)[half] = from.sums[2 * run + half][thread];
-    UNROLL for (int c = 0; c < 8; c++) merged[c] = our_weight * factor * kept(8 * run + c) + their_weight * factor * merged[c];
+    UNROLL
+    for (int half = 0; half < 2; half++)
+      reinterpret_cast<float4*>(merged)[half] = from.sums[2 * run + half][thread];
+    UNROLL
+    for (int c = 0; c < 8; c++)
+      merged[c] = our_weight * factor * kept(8 * run + c) + their_weight * factor * merged[c];
     store_run(target, result_type(split), role.piece_column(run / 2) + run % 2 * 8, merged);
   }
 }
@@ -446,7 +499,8 @@ DEVICE void attend_to_split(const Arguments& args, Shared& s, const Split& split
   const Role role;
   const LoadedQueries loaded(args, split, role);
   const Scales scales(args);
-  if constexpr (V.has_sink) prefetch_line_if(true, args.sink + u32(split.first_row + role.row) % V.heads);
+  if constexpr (V.has_sink)
+    prefetch_line_if(true, args.sink + u32(split.first_row + role.row) % V.heads);
   sync_named(CONSUMER_BARRIER, 32 * CONSUMER_WARPS);  // the handovers are free again
   const Queries q(loaded, scales.on_scores(args));
   OnlineSoftmax softmax;
@@ -461,16 +515,19 @@ DEVICE void attend_to_split(const Arguments& args, Shared& s, const Split& split
 DEVICE void prefetch_expected_start(const Arguments& args) {
   if (args.equal_length == 0) return;
   const int partition = find_place(args).partition, rows = args.q_len * V.heads;
-  prefetch_queries(args, args.partitions.divide(partition * args.batch) * rows, min(rows, V.block_m));
+  prefetch_queries(args, args.partitions.divide(partition * args.batch) * rows,
+                   min(rows, V.block_m));
   if (V.addressing != CONTIGUOUS || args.prefetch_slots == 0) return;
   const Source& kv = args.sources[0];
   const i64 slot = i64(partition) * args.equal_share;
   if constexpr (V.kv.scale_bytes > 0) {
     const int offset = 128 * (threadIdx.x - 128);
-    prefetch_line_if(offset >= 0 && offset < args.prefetch_slots * kv.scale_page_stride, kv.scales + slot * kv.scale_page_stride + offset);
+    prefetch_line_if(offset >= 0 && offset < args.prefetch_slots * kv.scale_page_stride,
+                     kv.scales + slot * kv.scale_page_stride + offset);
   }
   if (threadIdx.x == 0) {
-    prefetch_bytes(kv.data + slot * V.kv.row_bytes, args.prefetch_slots * V.kv.row_bytes, eviction_policy(args.evict_first));
+    prefetch_bytes(kv.data + slot * V.kv.row_bytes, args.prefetch_slots * V.kv.row_bytes,
+                   eviction_policy(args.evict_first));
   }
 }
 
@@ -480,8 +537,10 @@ DEVICE void run_consumer(const Arguments& args, Shared& s) {
   do {
     round = await_round(s.plan, round);
     if (round.stop - round.first > 1) prefetch_entries(args, s.plan, round, threadIdx.x);
-    NO_UNROLL for (int item = round.first; item < round.stop; item++) {
-      if (item + 1 < round.stop) prefetch_queries(args, s.plan[item + 1].first_row, s.plan[item + 1].rows);
+    NO_UNROLL
+    for (int item = round.first; item < round.stop; item++) {
+      if (item + 1 < round.stop)
+        prefetch_queries(args, s.plan[item + 1].first_row, s.plan[item + 1].rows);
       __syncwarp();
       if (warp_uniform(s.plan[item].rows) > 0) attend_to_split(args, s, s.plan[item], at);
     }

@@ -109,8 +109,10 @@ DEVICE void store_run(u8* row, Encoding type, int column, const float (&x)[8]) {
 
 DEVICE void clear_rows(const Arguments& args, int start, int stop, int stride) {
   const int lane = threadIdx.x % 32;
-  NO_UNROLL for (int row = start; row < stop; row += stride) {
-    UNROLL for (int half = 0; half < 2; half++) {
+  NO_UNROLL
+  for (int row = start; row < stop; row += stride) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
       store_run(args.out.at(row), V.out, 256 * half + 8 * lane, {});
     }
     if (lane == 0) store_lse(args, row, args.empty_lse);
@@ -123,13 +125,16 @@ template <int WARPS>
 DEVICE void clear_idle_rows(const Arguments& args, const Plan& plan) {
   if (!plan.has_idle_rows) return;
   const int warp = threadIdx.x / 32 * gridDim.x + blockIdx.x, warps = WARPS * gridDim.x;
-  NO_UNROLL for (int sequence = warp; sequence < plan.live; sequence += warps) {
+  NO_UNROLL
+  for (int sequence = warp; sequence < plan.live; sequence += warps) {
     const Extent e = measure(args, sequence, load_bounds(args, sequence));
     if (e.items == 0) clear_rows(args, e.q_start * V.heads, e.q_stop * V.heads, 1);
   }
   if constexpr (V.qo_indptr != ABSENT) {
-    const int low = clamp_index(load_index(args.qo_indptr, 0, V.qo_indptr), V.qo_indptr, 0, args.total_q);
-    const int high = clamp_index(load_index(args.qo_indptr, plan.live, V.qo_indptr), V.qo_indptr, low, args.total_q);
+    const int low =
+        clamp_index(load_index(args.qo_indptr, 0, V.qo_indptr), V.qo_indptr, 0, args.total_q);
+    const int high = clamp_index(load_index(args.qo_indptr, plan.live, V.qo_indptr), V.qo_indptr,
+                                 low, args.total_q);
     clear_rows(args, warp, low * V.heads, warps);
     clear_rows(args, high * V.heads + warp, args.total_q * V.heads, warps);
   }

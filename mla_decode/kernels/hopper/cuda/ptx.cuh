@@ -351,7 +351,8 @@ DEVICE u64 panel_descriptor(u32 address, u32 offset) {
 // Keeps the compiler from moving any use of `d` past this point.
 template <int COUNT>
 DEVICE void pin_registers(float (&d)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
+  UNROLL
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

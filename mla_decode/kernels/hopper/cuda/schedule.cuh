@@ -187,7 +187,8 @@ DEVICE int add_steps(int a, int b) { return min(a + b, MOST_STEPS); }
 // From each planner's own tally, finds that of all planners before it and that of the whole batch.
 DEVICE void scan_tallies(Plan& plan, u32 planner, Tally own, Tally& before, Tally& total) {
   const u32 lane = planner % 32, warp = planner / 32;
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
     const int steps = __shfl_up_sync(ALL_LANES, own.steps, distance);
     const int items = __shfl_up_sync(ALL_LANES, own.items, distance);
     if (lane >= distance) {
@@ -195,7 +196,8 @@ DEVICE void scan_tallies(Plan& plan, u32 planner, Tally own, Tally& before, Tall
       own.items = add_steps(own.items, items);
     }
   }
-  if constexpr (V.qo_indptr != ABSENT) own.first_stale = __reduce_min_sync(ALL_LANES, own.first_stale);
+  if constexpr (V.qo_indptr != ABSENT)
+    own.first_stale = __reduce_min_sync(ALL_LANES, own.first_stale);
   own.busy_tokens = __reduce_add_sync(ALL_LANES, own.busy_tokens);
   if (lane == 31) plan.warp_tallies[warp] = own;
   before.steps = __shfl_up_sync(ALL_LANES, own.steps, 1);
@@ -204,7 +206,8 @@ DEVICE void scan_tallies(Plan& plan, u32 planner, Tally own, Tally& before, Tall
   sync_planners();
 
   total = {.first_stale = LARGEST_INT};
-  UNROLL for (int other = 0; other < PLANNERS / 32; other++) {
+  UNROLL
+  for (int other = 0; other < PLANNERS / 32; other++) {
     const Tally theirs = plan.warp_tallies[other];
     if (other < warp) {
       before.steps = add_steps(before.steps, theirs.steps);
@@ -221,18 +224,20 @@ struct Range {
   int start, stop;
 };
 
-// Enters in the plan those splits of one sequence that lie in the range, and whose items are `wanted`.
-// `before` counts all that precedes the sequence.
-DEVICE void enter_splits(const Arguments& args, Plan& plan, const Extent& e, Tally before, Range range,
-                         Round wanted) {
+// Enters in the plan those splits of one sequence that lie in the range, and whose items are
+// `wanted`. `before` counts all that precedes the sequence.
+DEVICE void enter_splits(const Arguments& args, Plan& plan, const Extent& e, Tally before,
+                         Range range, Round wanted) {
   const bool is_whole = V.batch_invariant || args.whole_items;
   int pass = 0;
   if (e.items > 1) pass = max(range.start - before.steps, 0) / e.item_steps;
-  NO_UNROLL for (; pass < e.items; pass++) {
+  NO_UNROLL
+  for (; pass < e.items; pass++) {
     const int first_step = before.steps + pass * e.item_steps, item = before.items + pass;
     const int stop_step = first_step + count_tiles(e.kv_len);
     if (first_step >= range.stop || first_step + e.item_steps <= range.start) break;
-    const bool began_earlier = first_step < range.start, ends_later = !is_whole && stop_step > range.stop;
+    const bool began_earlier = first_step < range.start,
+               ends_later = !is_whole && stop_step > range.stop;
     const bool is_ours = is_whole ? !began_earlier : stop_step > range.start;
     const int first_row =
         e.q_start * V.heads + pass * args.item_rows.value + find_place(args).q_block * V.block_m;
@@ -244,17 +249,22 @@ DEVICE void enter_splits(const Arguments& args, Plan& plan, const Extent& e, Tal
         .first_row = first_row,
         .rows = is_ours ? max(min(e.q_stop * V.heads - first_row, V.block_m), 0) : 0,
         .diagonal = e.total_len - e.q_stop,
-        .end = began_earlier ? CONTINUED : ends_later ? OPENED : UNSHARED,
+        .end = began_earlier ? CONTINUED
+               : ends_later  ? OPENED
+                             : UNSHARED,
     };
-    if (item >= wanted.first && item < wanted.stop) plan.splits[u32(item) % SPLITS_PER_ROUND] = split;
-    if (split.end != UNSHARED) plan.ends[split.end] = {first_row, split.rows, first_step, stop_step - 1};
+    if (item >= wanted.first && item < wanted.stop)
+      plan.splits[u32(item) % SPLITS_PER_ROUND] = split;
+    if (split.end != UNSHARED)
+      plan.ends[split.end] = {first_row, split.rows, first_step, stop_step - 1};
     if (first_step <= range.start) plan.first_item = item;
     if (first_step + e.item_steps >= range.stop) plan.stop_item = item + 1;
   }
 }
 
 // Finds this partition's range, and notes in the plan what the whole batch's tally says.
-DEVICE Range find_range(const Arguments& args, Plan& plan, u32 planner, const Tally& total, int live) {
+DEVICE Range find_range(const Arguments& args, Plan& plan, u32 planner, const Tally& total,
+                        int live) {
   // A range shorter than a split's upkeep would not pay its way, so such partitions stay empty.
   const int steps = max(total.steps, args.partitions.value * max(args.upkeep_steps, 1));
   const int partition = find_place(args).partition;
@@ -279,15 +289,19 @@ DEVICE void clear_plan(Plan& plan, u32 planner) {
 DEVICE bool plan_equal_lengths(const Arguments& args, Plan& plan, u32 planner) {
   if (warp_uniform(planner / 32) == 0) {
     // A partition's range begins in this sequence, or at the very end of the one before it.
-    const int sequence = max(args.partitions.divide(find_place(args).partition * args.batch) - 1, 0) + planner;
+    const int sequence =
+        max(args.partitions.divide(find_place(args).partition * args.batch) - 1, 0) + planner;
     const Extent e = measure(args, sequence, expected_bounds(args, min(sequence, args.batch - 1)));
     const Tally before = {sequence * e.steps, sequence * e.items};
     const Tally total = {args.batch * e.steps, 0, args.batch * args.q_len};
-    enter_splits(args, plan, e, before, find_range(args, plan, planner, total, args.batch), {0, LARGEST_INT});
+    enter_splits(args, plan, e, before, find_range(args, plan, planner, total, args.batch),
+                 {0, LARGEST_INT});
   } else {
     bool differs = false;
-    NO_UNROLL for (int first = planner - 32; first < args.batch; first += 3 * (PLANNERS - 32)) {
-      UNROLL for (int i = 0; i < 3; i++) {
+    NO_UNROLL
+    for (int first = planner - 32; first < args.batch; first += 3 * (PLANNERS - 32)) {
+      UNROLL
+      for (int i = 0; i < 3; i++) {
         const int sequence = min(first + i * (PLANNERS - 32), args.batch - 1);
         differs |= differ(load_bounds(args, sequence), expected_bounds(args, sequence));
       }
@@ -307,7 +321,8 @@ DEVICE Round plan_any_lengths(const Arguments& args, Plan& plan, u32 planner, in
   Tally own, before, total;
   while (true) {
     own = {.first_stale = LARGEST_INT};
-    NO_UNROLL for (int s = first_sequence; s < min(first_sequence + each, live); s++) {
+    NO_UNROLL
+    for (int s = first_sequence; s < min(first_sequence + each, live); s++) {
       const Bounds bounds = load_bounds(args, s);
       e = measure(args, s, bounds);
       own.steps = add_steps(own.steps, e.steps);
@@ -327,7 +342,8 @@ DEVICE Round plan_any_lengths(const Arguments& args, Plan& plan, u32 planner, in
   while (true) {
     if (before.steps < range.stop && before.steps + own.steps > range.start) {
       Tally at = before;
-      NO_UNROLL for (int s = first_sequence; s < min(first_sequence + each, live); s++) {
+      NO_UNROLL
+      for (int s = first_sequence; s < min(first_sequence + each, live); s++) {
         if (each > 1) e = measure(args, s, load_bounds(args, s));
         enter_splits(args, plan, e, at, range, wanted);
         at.steps = add_steps(at.steps, e.steps);
@@ -335,7 +351,8 @@ DEVICE Round plan_any_lengths(const Arguments& args, Plan& plan, u32 planner, in
       }
     }
     sync_planners();
-    const Round round = {max(wanted.first, plan.first_item), min(wanted.stop, plan.stop_item), wanted.stop >= plan.stop_item};
+    const Round round = {max(wanted.first, plan.first_item), min(wanted.stop, plan.stop_item),
+                         wanted.stop >= plan.stop_item};
     if (round.stop - round.first <= SPLITS_PER_ROUND) return round;
     wanted = {round.first, round.first + SPLITS_PER_ROUND};
     sync_planners();
@@ -346,8 +363,8 @@ DEVICE Round warp_uniform(const Round& round) {
   return {warp_uniform(round.first), warp_uniform(round.stop), warp_uniform(round.is_last)};
 }
 
-// Each round, the planners call this and every other thread calls `await_round`. `last` is the round
-// that they have finished: at first, an empty one.
+// Each round, the planners call this and every other thread calls `await_round`. `last` is the
+// round that they have finished: at first, an empty one.
 DEVICE Round plan_round(const Arguments& args, Plan& plan, const Round& last) {
   const u32 planner = fresh_thread_index() % PLANNERS;
   Round round;
@@ -400,6 +417,7 @@ DEVICE void begin_plan(Plan& plan) {
 DEVICE void prefetch_lengths(const Arguments& args) {
   if constexpr (V.addressing != TOPK) {
     const u32 first = threadIdx.x % PLANNERS * 32, size = V.kv_extents == INT64 ? 8 : 4;
-    prefetch_line_if(first < args.batch, static_cast<const u8*>(args.sources[0].extents) + size * first);
+    prefetch_line_if(first < args.batch,
+                     static_cast<const u8*>(args.sources[0].extents) + size * first);
   }
 }

@@ -24,7 +24,8 @@ DEVICE float quad_sum(float x) {
 // The largest of a thread's scores in its row r.
 DEVICE float own_peak(const float (&scores)[SCORES], int r) {
   float peak = max(scores[2 * r], scores[2 * r + 1]);
-  UNROLL for (int i = 4 + 2 * r; i < SCORES; i += 4) peak = max(peak, max(scores[i], scores[i + 1]));
+  UNROLL
+  for (int i = 4 + 2 * r; i < SCORES; i += 4) peak = max(peak, max(scores[i], scores[i + 1]));
   return peak;
 }
 
@@ -35,24 +36,29 @@ DEVICE bool needs_mask(int position, u64 present, int seen_by_all) {
   return present != WHOLE_TILE || position + V.block_n > seen_by_all;
 }
 
-// Gives -inf to absent tokens, and to those that the causal mask hides. `row` is the thread's first.
-DEVICE void mask_scores(const Arguments& args, const Split& split, int position, u64 present, int row, float (&scores)[SCORES]) {
+// Gives -inf to absent tokens, and to those that the causal mask hides. `row` is the thread's
+// first.
+DEVICE void mask_scores(const Arguments& args, const Split& split, int position, u64 present,
+                        int row, float (&scores)[SCORES]) {
   u64 visible[2];
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     const int count = max(count_visible(args, split, row + 8 * r), position) - position;
-    visible[r] = (count < 64 ? present & ~(~0ull << count) : present) >> fresh_thread_index() % 4 * 2;
+    visible[r] =
+        (count < 64 ? present & ~(~0ull << count) : present) >> fresh_thread_index() % 4 * 2;
   }
-  UNROLL for (int i = 0; i < SCORES; i++) {
+  UNROLL
+  for (int i = 0; i < SCORES; i++) {
     if (!(visible[row_of(i)] >> (i / 4 * 8 + i % 2) & 1)) scores[i] = -infinity();
   }
 }
 
-// Softmax is the same whichever score is subtracted, so `row_max` need not be the true maximum, only
-// near enough that the weights fit fp16. Most tiles keep it, which spares them a reduction and the
-// rescaling of the accumulator.
+// Softmax is the same whichever score is subtracted, so `row_max` need not be the true maximum,
+// only near enough that the weights fit fp16. Most tiles keep it, which spares them a reduction and
+// the rescaling of the accumulator.
 //
-// Where tokens have units, it is a weight times its unit that must fit. So `row_max` then takes in a
-// unit's logarithm. Beside a huge score that would be rounded away, and `remainder` keeps it.
+// Where tokens have units, it is a weight times its unit that must fit. So `row_max` then takes in
+// a unit's logarithm. Beside a huge score that would be rounded away, and `remainder` keeps it.
 struct OnlineSoftmax {
   static constexpr float FIRST_WEIGHT = 5, LARGEST_WEIGHT = 15;  // as powers of two
   float row_max[2] = {LOWEST, LOWEST};
@@ -62,7 +68,8 @@ struct OnlineSoftmax {
   // A quick test, which gives every token the largest unit. Most tiles pass it.
   template <class Units>
   DEVICE bool may_overflow(const float (&scores)[SCORES], const Units& units) const {
-    const float excess = max(own_peak(scores, 0) - row_max[0] - remainder[0], own_peak(scores, 1) - row_max[1] - remainder[1]);
+    const float excess = max(own_peak(scores, 0) - row_max[0] - remainder[0],
+                             own_peak(scores, 1) - row_max[1] - remainder[1]);
     const float limit = LARGEST_WEIGHT - (HAS_UNITS ? units.largest_log2() + 0.5f : 0);
     return __any_sync(ALL_LANES, excess > limit);
   }
@@ -78,14 +85,17 @@ struct OnlineSoftmax {
     if constexpr (HAS_UNITS) {
       const auto loaded = units.load();
       above_peaks[0] = above_peaks[1] = -infinity();
-      UNROLL for (int i = 0; i < SCORES; i++) {
+      UNROLL
+      for (int i = 0; i < SCORES; i++) {
         const int r = row_of(i);
         above_peaks[r] = max(above_peaks[r], scores[i] - peaks[r] + loaded.log2(token_of(i)));
       }
-      UNROLL for (int r = 0; r < 2; r++) above_peaks[r] = quad_max(above_peaks[r]);
+      UNROLL
+      for (int r = 0; r < 2; r++) above_peaks[r] = quad_max(above_peaks[r]);
     }
     float factors[2];
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       // Each row decides for itself, so that its bits do not depend on its neighbours.
       const bool rises = peaks[r] - row_max[r] - remainder[r] > LARGEST_WEIGHT - above_peaks[r];
       const float offset = above_peaks[r] - FIRST_WEIGHT, raised = peaks[r] + offset;
@@ -107,12 +117,16 @@ struct OnlineSoftmax {
   template <class Units>
   DEVICE void weigh(const float (&scores)[SCORES], const Units& units, u32 (&weights)[SCORES / 2]) {
     const auto loaded = units.load();
-    UNROLL for (int i = 0; i < SCORES; i += 2) {
+    UNROLL
+    for (int i = 0; i < SCORES; i += 2) {
       float pair[2];
-      UNROLL for (int e = 0; e < 2; e++) pair[e] = fast_exp2(scores[i + e] - row_max[row_of(i)] - remainder[row_of(i)]);
+      UNROLL
+      for (int e = 0; e < 2; e++)
+        pair[e] = fast_exp2(scores[i + e] - row_max[row_of(i)] - remainder[row_of(i)]);
       row_sum[row_of(i)] += pair[0] + pair[1];
       if constexpr (HAS_UNITS) {
-        UNROLL for (int e = 0; e < 2; e++) pair[e] *= loaded.factor(token_of(i + e));
+        UNROLL
+        for (int e = 0; e < 2; e++) pair[e] *= loaded.factor(token_of(i + e));
       }
       weights[i / 2] = pack_pair<OPERAND>(pair[0], pair[1]);
     }
@@ -121,8 +135,9 @@ struct OnlineSoftmax {
 
 // A thread's weighted sums of values.
 //
-// Tensor cores truncate as they accumulate, which adds up over a long sequence that batch invariance
-// keeps whole. There the sums are set aside in scratch after every 2^15 tokens, and start afresh.
+// Tensor cores truncate as they accumulate, which adds up over a long sequence that batch
+// invariance keeps whole. There the sums are set aside in scratch after every 2^15 tokens, and
+// start afresh.
 template <int COUNT>
 struct Accumulator {
   static constexpr int TILES_BEFORE_ASIDE = (1 << 15) / V.block_n;
@@ -131,14 +146,17 @@ struct Accumulator {
   int tiles = 0;
 
   DEVICE void rescale(const float (&factors)[2]) {
-    UNROLL for (int i = 0; i < COUNT; i++) sums[i] *= factors[row_of(i)];
-    UNROLL for (int r = 0; r < 2; r++) aside_factors[r] *= factors[r];
+    UNROLL
+    for (int i = 0; i < COUNT; i++) sums[i] *= factors[row_of(i)];
+    UNROLL
+    for (int r = 0; r < 2; r++) aside_factors[r] *= factors[r];
   }
 
   DEVICE void begin_tile(const Arguments& args) {
     if (V.batch_invariant && tiles > 0 && tiles % TILES_BEFORE_ASIDE == 0) {
       finish(args);
-      UNROLL for (int i = 0; i < COUNT; i++) {
+      UNROLL
+      for (int i = 0; i < COUNT; i++) {
         aside(args)[i * THREADS] = sums[i];
         sums[i] = 0;
       }
@@ -149,7 +167,8 @@ struct Accumulator {
 
   DEVICE void finish(const Arguments& args) {
     if (V.batch_invariant && tiles > TILES_BEFORE_ASIDE) {
-      UNROLL for (int i = 0; i < COUNT; i++) {
+      UNROLL
+      for (int i = 0; i < COUNT; i++) {
         sums[i] = fmaf(aside(args)[i * THREADS], aside_factors[row_of(i)], sums[i]);
       }
     }
