@@ -752,7 +752,7 @@ def test_an_adapter_named_for_each_sequence(adapted):
     ("config", "limit"),
     [("Int8WeightOnlyConfig", 3e-3), ("Int8DynamicActivationInt8WeightConfig", 0.03)],
 )
-def test_a_projection_quantized_by_torchao(config, limit, decodes):
+def test_a_projection_quantized_by_torchao(config, limit, decodes, recwarn):
     quantization = pytest.importorskip("torchao.quantization")
     model, inputs = build(), prompts()
     quantization.quantize_(
@@ -760,6 +760,17 @@ def test_a_projection_quantized_by_torchao(config, limit, decodes):
     )
     enable(model, cache_format="fp16")
     assert error_of(model, inputs, generate(model, inputs)) < limit and decodes
+    assert any("rounds its input" in str(w.message) for w in recwarn) == ("Activation" in config)
+
+
+def test_an_adapted_layer_whose_stock_cache_is_expanded_says_so(recwarn):
+    model = build("deepseek_v32")
+    is_expanded = filled(model, tokens(0)).layers[0].keys.shape[1] > 1
+    for layer in latent_layers(model):
+        layer.kv_b_proj = torch.nn.Sequential(layer.kv_b_proj)
+    enable(model)
+    generate(model, prompts())
+    assert any("only to new tokens" in str(w.message) for w in recwarn) == is_expanded
 
 
 def test_autocast(decodes):

@@ -15,7 +15,7 @@ import transformers
 import mla_decode
 
 from .attention import SCORE_KEYWORDS, Context, attend, default_format
-from .projection import Projection
+from .projection import Projection, is_bare_linear
 
 _ATTENTION_NAME = "mla_decode"
 
@@ -70,6 +70,13 @@ class Call(_Overlay):
         context = Context.extend(self._cache, index, cache_format, tokens, mask)
         if context.is_prompt:
             return keys, values
+        if expanded and not is_bare_linear(self._target.kv_b_proj):
+            warnings.warn(
+                f"If {type(self._target).__name__}'s kv_b_proj changes while a cache is in use, as "
+                "when an adapter is switched, mla_decode applies the change to the whole context. "
+                "This version of transformers would apply it only to new tokens.",
+                stacklevel=1,
+            )
         return self.expand_kv(context, context) if expanded else (context, context)
 
     def expand_kv(self, latent: Any, rope: Any) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ two steps. So unless it is a bare `Linear`, we learn what it does by calling it.
 """
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ def _is_library_hook(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
 
 
-def _is_bare_linear(module: Any) -> bool:
+def is_bare_linear(module: Any) -> bool:
     if type(module) is not torch.nn.Linear:
         return False
     forward: Any = module.forward
@@ -85,6 +86,12 @@ def _learn_matrix(module: Any, sample: torch.Tensor) -> torch.Tensor | None:
         # It rounds its input. Under a fixed scale it rounded `unit` too, which this undoes.
         gain = (found * expected).sum() / found.square().sum()
         columns, found, tolerance = columns * gain, found * gain, _INPUT_ROUNDING
+        if _agree(found, expected, tolerance):
+            warnings.warn(
+                "kv_b_proj rounds its input. mla_decode applies its weights without that rounding, "
+                "so its logits differ from the stock model's by about as much.",
+                stacklevel=1,
+            )
     return columns.T.to(answer.dtype).contiguous() if _agree(found, expected, tolerance) else None
 
 
@@ -113,7 +120,7 @@ class Projection:
         `latent` is the step's (batch, 1, count, latent width) input.
         """
         hooks = _hooks(module)
-        if not hooks and _is_bare_linear(module):
+        if not hooks and is_bare_linear(module):
             self._reading = None
             return module.weight
         if not all(map(_is_library_hook, hooks)):
