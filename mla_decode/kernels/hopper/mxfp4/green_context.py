@@ -4,6 +4,7 @@ import ctypes
 import functools
 
 _SM_RESOURCE = 1  # CU_DEV_RESOURCE_TYPE_SM
+_INVALID_CONTEXT = 201  # which says that this thread has none yet
 
 
 class _Resource(ctypes.Structure):
@@ -27,10 +28,16 @@ def _driver_and_primary_context(device_index: int) -> tuple[ctypes.CDLL, int | N
 def sms_of_stream(device_index: int, stream: int) -> int | None:
     """None if the stream has the whole device. Handles are reused, so nothing is remembered."""
     driver, primary = _driver_and_primary_context(device_index)
-    context = ctypes.c_void_p()
-    driver.cuStreamGetCtx(ctypes.c_void_p(stream), ctypes.byref(context))
-    if context.value in (primary, None):
+    handle, context = ctypes.c_void_p(stream), ctypes.c_void_p()
+    error = driver.cuStreamGetCtx(handle, ctypes.byref(context))
+    if error == _INVALID_CONTEXT or (not error and context.value in (primary, None)):
         return None
     resource = _Resource()
-    driver.cuCtxGetDevResource(context, ctypes.byref(resource), _SM_RESOURCE)
+    if error:  # CUDA 12 refuses that question of a green context's stream
+        error = driver.cuStreamGetGreenCtx(handle, ctypes.byref(context))
+        get_resource = driver.cuGreenCtxGetDevResource
+    else:
+        get_resource = driver.cuCtxGetDevResource
+    if error := error or get_resource(context, ctypes.byref(resource), _SM_RESOURCE):
+        raise RuntimeError(f"CUDA cannot say how many SMs the current stream has: error {error}")
     return resource.sms or None
