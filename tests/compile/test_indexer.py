@@ -13,9 +13,11 @@ from mla_decode.api.writing import check_write
 from mla_decode.core.device import KNOWN_DEVICES, Device
 from mla_decode.indexer.caches import index_parts
 from mla_decode.indexer.scoring import describe_operands, gather_operands
+from mla_decode.kernels.triton_compat import TRITON_VERSION
 
 pytestmark = pytest.mark.offline
 FP8 = torch.float8_e4m3fn
+ROOM = 1 if TRITON_VERSION == (3, 6) else 1.05  # later Tritons' loops are a little longer
 
 
 def _compile(arch, form, q_len, q_dtype):
@@ -74,6 +76,6 @@ def test_it_fits_and_loads_ahead(child, monkeypatch, arch, form, q_len, q_dtype)
         assert figures.listing.index("ACQBULK") < figures.listing.index("LDG")  # it waits first
         # Two instructions for each of a thread's products, and little else.
         assert figures.loop["QGMMA"] == 4
-        assert figures.loop.total() < tiling.block_tokens * tiling.block_heads + 250
+        assert figures.loop.total() < (tiling.block_tokens * tiling.block_heads + 250) * ROOM
     if (arch, q_len) == ("sm_80", 1):  # no warp widens fp8 that another has widened
         assert figures.loop.total() < 700
