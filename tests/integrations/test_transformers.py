@@ -705,11 +705,11 @@ def test_a_projection_that_rounds_its_input_is_applied_without_that(input_scale,
         other.kv_b_proj.weight.copy_(layer.kv_b_proj.weight.float())
     enable(exact, cache_format="fp16")
     enable(model, cache_format="fp16")
-    found, expected = (
-        each(tokens(1), past_key_values=filled(exact, tokens(0))).logits for each in (model, exact)
-    )
-    assert relative_error(found, expected) < 5e-3 and len(decodes) == 4
-    filled(model, tokens(0))
+    expected = exact(tokens(1), past_key_values=filled(exact, tokens(0))).logits
+    with pytest.warns(UserWarning, match="kv_b_proj rounds its input"):
+        found = model(tokens(1), past_key_values=filled(exact, tokens(0))).logits
+        assert relative_error(found, expected) < 5e-3 and len(decodes) == 4
+        filled(model, tokens(0))
     assert all(layer.forward.is_checked for layer in latent_layers(model))
 
 
