@@ -11,6 +11,7 @@ from mla_decode import custom_kernel
 from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.kernels.portable import PortableKernel
 from mla_decode.leaderboard.bundle import bundle
+from mla_decode.runtime.dispatch import choose
 from mla_decode.tools import tune, workload
 from mla_decode.tools.cli import main
 from mla_decode.tools.models import MODELS
@@ -36,6 +37,14 @@ def test_opt_in_arithmetic_is_tried_only_when_allowed():
     for allowed in ([], ["hardware-mxfp4"]):
         tried = tune.candidates(example_problem("gfx950", "mxfp4"), allowed)
         assert {config.tiling.arithmetic for _, config in tried} == {"exact", *allowed}
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "gfx950"])
+@pytest.mark.parametrize("heads", [16, 17, 32, 33, 128])
+def test_tune_tries_the_default(arch, heads):
+    problem = example_problem(arch, "fp8", "paged", heads)
+    problem.shape = problem.shape._replace(batch=48, kv_len=4096)
+    assert choose(problem, None) in tune.candidates(problem, [])
 
 
 def test_tune_tries_one_partition_for_each_sequence():

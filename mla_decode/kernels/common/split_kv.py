@@ -135,7 +135,7 @@ class SplitKvKernel(Kernel):
         tilings = self.usable_tilings(problem.variant)
         rows = max(shape.rows, min(tiling.block_m for tiling in tilings))
         for tiling in tilings:
-            if tiling.block_m < 2 * rows:
+            if tiling.block_m < 2 * rows or tiling in self.contenders(problem):
                 usual = self.default_partitions(problem, tiling)
                 most = self.most_partitions(problem, tiling)
                 counts = usual // 4, usual // 2, usual, usual * 2, sms, 2 * sms, shape.batch
