@@ -62,7 +62,7 @@ def test_a_block_table_far_wider_than_the_lengths_costs_little(kv_format, heads,
     work = choice._work_of(_sized(example, batch, 4000))
 
     def microseconds(pages):
-        chosen = choice.rank_choices(_sized(example, batch, 64 * pages))[0]
+        chosen = choice.default_choice(_sized(example, batch, 64 * pages))
         return choice._microseconds(example.variant.kv.format, work, chosen, equal=False)
 
     ratios = [microseconds(pages) / microseconds(128) for pages in (2560, 2**14)]

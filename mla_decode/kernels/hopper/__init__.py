@@ -17,7 +17,7 @@ from .choice import (
     TILINGS,
     cheapest_partitions,
     contending_tilings,
-    rank_choices,
+    default_choice,
     successor_of,
     takes_gluon_mxfp4,
 )
@@ -63,13 +63,13 @@ class HopperKernel(SplitKvKernel):
         return super().adopt(successor_of(stored, kv_format), kv_format, device)
 
     def contenders(self, problem: Problem) -> Sequence[Tiling]:
-        return () if self.refusal(problem) else contending_tilings(problem)
+        return contending_tilings(problem)
 
     def default_partitions(self, problem: Problem, tiling: Tiling) -> int:
         return cheapest_partitions(problem, tiling)
 
     def default_config(self, problem: Problem) -> Config:
-        return Config(self.name, *rank_choices(problem)[0])
+        return Config(self.name, *default_choice(problem))
 
     def writes_flash_lse(self, config: Config) -> bool:
         return config.tiling != GLUON_MXFP4

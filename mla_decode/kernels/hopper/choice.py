@@ -1,7 +1,7 @@
 """The one place that chooses among Hopper's kernels, their tilings and their partitions.
 
 A model estimates a call's time from its start, its tiles, its splits and its combine. Its constants
-are microseconds on an H100, fitted to the cases in docs/performance.md.
+are microseconds, estimated from trials on an H100 and an H200.
 """
 
 import functools
@@ -129,9 +129,9 @@ def _partition_counts(work: Work, tiling: Tiling) -> Iterator[int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rank(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> list[Choice]:
+def _cheapest(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> Choice:
     choices = {Choice(t, count): None for t in tilings for count in _partition_counts(work, t)}
-    return sorted(choices, key=functools.partial(_cost, kv, work))
+    return min(choices, key=functools.partial(_cost, kv, work))
 
 
 def takes_gluon_mxfp4(variant: Variant) -> bool:
@@ -147,27 +147,25 @@ def _default_tilings(variant: Variant, rows: int) -> tuple[Tiling, ...]:
 
 
 def contending_tilings(problem: Problem) -> tuple[Tiling, ...]:
-    """All that `rank_choices` can put first for these rows, whatever the batch and the lengths."""
+    """All that `default_choice` can take for these rows, whatever the batch and the lengths."""
     shape, variant = problem.shape, problem.variant
     if not variant.batch_invariant:
         return _default_tilings(variant, shape.rows)
     # A row's bits depend on the tiling, so here only the model may decide it.
     sms = variant.device.sms
     typical = Work(shape.heads, sms, 4096, may_be_less=False, may_differ=False, sms=sms)
-    best = _rank(variant.kv.format, typical, _default_tilings(variant, shape.heads))[0]
-    return (best.tiling,)
+    return (_cheapest(variant.kv.format, typical, _default_tilings(variant, shape.heads)).tiling,)
 
 
-def rank_choices(problem: Problem) -> list[Choice]:
-    """The cheapest first."""
+def default_choice(problem: Problem) -> Choice:
     tilings = contending_tilings(problem)
     if problem.variant.batch_invariant:
-        return [Choice(tilings[0], usable_sms(problem))]
-    return _rank(problem.variant.kv.format, _work_of(problem), tilings)
+        return Choice(tilings[0], usable_sms(problem))
+    return _cheapest(problem.variant.kv.format, _work_of(problem), tilings)
 
 
 def cheapest_partitions(problem: Problem, tiling: Tiling) -> int:
-    return _rank(problem.variant.kv.format, _work_of(problem), (tiling,))[0].partitions
+    return _cheapest(problem.variant.kv.format, _work_of(problem), (tiling,)).partitions
 
 
 def successor_of(stored: Config, kv_format: str) -> Config:
