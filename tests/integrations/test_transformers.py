@@ -664,10 +664,14 @@ def test_any_other_change_takes_the_stock_attention_and_says_so(kind, change, de
     model = build(kind)
     for layer in latent_layers(model):
         OTHER_CHANGES[change](layer)
+    expected = ["kv_b_proj is not one matrix"]
+    if filled(model, tokens(0, 12)).layers[0].keys.shape[1] > 1:  # the stock cache is expanded
+        expected.append("would apply it only to new tokens")
     enable(model, cache_format="fp16")
     cache = filled(model, tokens(0, 12))
-    with pytest.warns(UserWarning, match="kv_b_proj is not one matrix"):
+    with pytest.warns(UserWarning, match="|".join(expected)) as caught:
         assert step_error(model, cache, tokens(0, 12)) < 3e-3
+    assert all(any(text in str(warning.message) for warning in caught) for text in expected)
     assert not decodes
 
 

@@ -70,9 +70,10 @@ class Call(_Overlay):
         context = Context.extend(self._cache, index, cache_format, tokens, mask)
         if context.is_prompt:
             return keys, values
-        if expanded and not is_bare_linear(self._target.kv_b_proj):
+        layer = self._target
+        if expanded and ("expand_kv" in vars(layer) or not is_bare_linear(layer.kv_b_proj)):
             warnings.warn(
-                f"If {type(self._target).__name__}'s kv_b_proj changes while a cache is in use, as "
+                f"If {type(layer).__name__}'s kv_b_proj changes while a cache is in use, as "
                 "when an adapter is switched, mla_decode applies the change to the whole context. "
                 "This version of transformers would apply it only to new tokens.",
                 stacklevel=1,

@@ -40,7 +40,8 @@ def _is_library_hook(hook: Any) -> bool:
 
 
 def is_bare_linear(module: Any) -> bool:
-    if type(module) is not torch.nn.Linear:
+    """Whether the module applies its `weight`, and does nothing else."""
+    if type(module) is not torch.nn.Linear or _hooks(module):
         return False
     forward: Any = module.forward
     if (  # a `device_map` wraps every module, but only to move its input
@@ -119,11 +120,10 @@ class Projection:
 
         `latent` is the step's (batch, 1, count, latent width) input.
         """
-        hooks = _hooks(module)
-        if not hooks and is_bare_linear(module):
+        if is_bare_linear(module):
             self._reading = None
             return module.weight
-        if not all(map(_is_library_hook, hooks)):
+        if not all(map(_is_library_hook, _hooks(module))):
             return None  # a hook may record the context, or edit one position that no sample has
         reading = self._reading
         try:
