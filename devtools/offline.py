@@ -17,6 +17,7 @@ from mla_decode.problem.addressing import Addressing
 from mla_decode.problem.describe import Problem, describe_call, shared_variant
 from mla_decode.runtime.dispatch import choose
 from mla_decode.runtime.registry import KERNELS
+from mla_decode.tools.workload import make_cache
 
 SMS = {
     "gfx90a": 104, "gfx942": 304, "gfx950": 256, "gfx1100": 48, "gfx1201": 32, "sm_75": 40,
@@ -59,12 +60,7 @@ def on_target(arch: str, *arguments: Any, **keywords: Any) -> Problem:
 
 def example_cache(kv_format: str, width: int | None = None, pages: int = 2) -> Cache:
     values = torch.zeros(pages, 64, format_named(kv_format, width).key_width)
-    if kv_format in ("bf16", "fp16", "fp8", "fp8_fnuz"):
-        data = values.to(format_named(kv_format).dtypes[0])
-        return mla.Fp8Cache(data, torch.ones(1)) if data.itemsize == 1 else mla.DenseCache(data)
-    if kv_format == "mxfp4":
-        return mla.quantize_mxfp4(values, padded=True)
-    return mla.quantize_packed(values, kv_format)
+    return make_cache(values, kv_format)
 
 
 def example_problem(

@@ -50,8 +50,13 @@ def _page_size(cache: Cache) -> int:
     return cache.data.shape[1] if cache.data.dim() > 2 else 1
 
 
+def _packed_code_type(cache: PackedCache) -> torch.dtype:
+    fnuz = torch.float8_e4m3fnuz
+    return fnuz if fnuz in (cache.dtype, cache.data.dtype) else torch.float8_e4m3fn
+
+
 def _keys_at(cache: Cache, slots: torch.Tensor) -> torch.Tensor:
-    page_size, e4m3 = _page_size(cache), torch.float8_e4m3fn
+    page_size = _page_size(cache)
     pages, offsets = slots // page_size, slots % page_size
 
     def pick(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,7 +75,8 @@ def _keys_at(cache: Cache, slots: torch.Tensor) -> torch.Tensor:
         case Mxfp4Cache():
             return _scaled(_e2m1(raw), _e8m0(pick(cache.scales)[:, :18]))
         case PackedCache(layout="v3.2" | "v3.2-no-rope"):
-            latent = _scaled(_as(e4m3, raw[:, :512]), _as(torch.float32, raw[:, 512:528]))
+            codes = _as(_packed_code_type(cache), raw[:, :512])
+            latent = _scaled(codes, _as(torch.float32, raw[:, 512:528]))
             return (
                 torch.cat([latent, _as(torch.bfloat16, raw[:, 528:])], 1)
                 if raw.shape[1] > 528
@@ -83,12 +89,17 @@ def _keys_at(cache: Cache, slots: torch.Tensor) -> torch.Tensor:
             )
             raw = page_bytes[pages[:, None], 576 * offsets[:, None] + places]
             scales = page_bytes[pages[:, None], 576 * page_size + 8 * offsets[:, None] + places[:7]]
-            latent = _scaled(_as(e4m3, raw[:, :448]), _e8m0(scales))
+            latent = _scaled(_as(_packed_code_type(cache), raw[:, :448]), _e8m0(scales))
             return torch.cat([latent, _as(torch.bfloat16, raw[:, 448:])], 1)
         case PackedCache(layout="v4.1-fp8"):
-            return _scaled(_as(e4m3, raw[:, :512]), _e8m0(raw[:, 512:]))
+            return _scaled(_as(_packed_code_type(cache), raw[:, :512]), _e8m0(raw[:, 512:]))
         case PackedCache(layout="v4.1-fp4"):
-            return _scaled(_e2m1(raw[:, :256]), _as(e4m3, raw[:, 256:]))
+            return _scaled(_e2m1(raw[:, :256]), _as(torch.float8_e4m3fn, raw[:, 256:]))
+        case PackedCache(layout="mxfp4-no-rope"):
+            return _scaled(_e2m1(raw[:, :256]), _e8m0(raw[:, 256:]))
+        case PackedCache(layout="mxfp4-bf16-rope"):
+            latent = _scaled(_e2m1(raw[:, :256]), _e8m0(raw[:, 256:272]))
+            return torch.cat([latent, _as(torch.bfloat16, raw[:, 272:])], 1)
     raise ValueError(f"the reference does not know the format of {cache}")
 
 

@@ -11,12 +11,12 @@ from ..core.graph_op import graph_op
 from ..core.scalars import finite_number
 from ..core.tensor_meta import meta_of, require_meta, require_tensor, shape_error
 from ..formats.base import GEOMETRIES
-from ..formats.catalog import FORMATS, Cache, cache_parts
+from ..formats.catalog import FORMATS, Cache, cache_parts, format_named
 from ..formats.decoding import decode_rows
 from ..formats.encoding import VALUE_DTYPES
 from ..formats.layout import byte_views, describe_cache
 from ..formats.mxfp4 import MXFP4, Mxfp4Cache
-from ..formats.packed import PackedCache, packed_format
+from ..formats.packed import PackedCache, layout_and_dtype, packed_format
 from ..formats.plain import Fp8Cache
 from .writing import write_cache
 
@@ -106,11 +106,12 @@ def _warn_beyond_fp4(rows: torch.Tensor) -> None:
         )
 
 
-def _pack(written: list[torch.Tensor], rows: torch.Tensor, layout: str, *shape: int) -> None:
+def _pack(written: list[torch.Tensor], rows: torch.Tensor, name: str, *shape: int) -> None:
     """`written` holds the cache's memory, of which `shape` may leave some as padding."""
-    if layout == "v4.1-fp4":
+    if name == "v4.1-fp4":
         _warn_beyond_fp4(rows)
-    _fill(PackedCache(_without_padding(written[0], shape), layout), rows)
+    data = _without_padding(written[0], shape)
+    _fill(PackedCache(data, *layout_and_dtype(format_named(name))), rows)
 
 
 def _without_padding(pages: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -120,20 +121,23 @@ def _without_padding(pages: torch.Tensor, shape: tuple[int, ...]) -> torch.Tenso
 _pack_op = graph_op("quantize_packed", _pack)
 
 
-def quantize_packed(values: torch.Tensor, layout: str) -> PackedCache:
+def quantize_packed(
+    values: torch.Tensor, layout: str, *, dtype: torch.dtype | None = None
+) -> PackedCache:
     """Round values that are shaped like a cache to one of `PackedCache`'s layouts, to nearest even.
 
     A block with NaN or inf becomes NaN. The data is uint8. Pages of "v4" are padded, as the engines
     pad them, to a multiple of 576 bytes. "v4.1-fp4" has a narrow range, and values that miss it
-    bring a warning.
+    bring a warning. `dtype` is that of fp8 codes: e4m3fn by default on every device, or e4m3fnuz.
     """
-    cache_format = packed_format(layout)
+    dtype = torch.float8_e4m3fn if dtype is None else dtype
+    cache_format = packed_format(layout, dtype)
     rows = rows_of(values, (cache_format.key_width,))
     shape = (*values.shape[:-1], cache_format.data_width)
     size, row = math.prod(shape[1:]), cache_format.row_bytes
     pages = rows.new_zeros((shape[0], (size + row - 1) // row * row), dtype=torch.uint8)
-    (_pack_op if torch.compiler.is_compiling() else _pack)([pages], rows, layout, *shape)
-    return PackedCache(_without_padding(pages, shape), layout)
+    (_pack_op if torch.compiler.is_compiling() else _pack)([pages], rows, cache_format.name, *shape)
+    return PackedCache(_without_padding(pages, shape), layout, dtype)
 
 
 def _dequantize(kind: str, data: torch.Tensor, scale: Any, factor: Any) -> torch.Tensor:

@@ -10,13 +10,16 @@ from ..formats.catalog import Cache
 from ..formats.packed import PackedCache, packed_format
 from ..formats.plain import DenseCache, Fp8Cache
 
-# Of two layouts of one width, the first is meant unless `kv_format` names the other.
+# Of two layouts of one width, the first is meant unless `kv_format` names the other. FlashMLA lacks
+# the last two, which the engines hold on ROCm.
 _LAYOUTS = {
     "V32": "v3.2",
     "V4": "v4",
     "V41": "v4.1-fp8",
     "V41_FP4": "v4.1-fp4",
     "V32_NO_ROPE": "v3.2-no-rope",
+    "MXFP4_NO_ROPE": "mxfp4-no-rope",
+    "MXFP4_BF16_ROPE": "mxfp4-bf16-rope",
 }
 _WIDTHS = {kv_format: packed_format(layout).data_width for kv_format, layout in _LAYOUTS.items()}
 _NVFP4_WIDTH = 352
@@ -74,7 +77,7 @@ def _packed_cache(name: str, data: torch.Tensor, hints: Hints) -> PackedCache:
         )
     if kv_format in ("V41", "V41_FP4") and not torch.compiler.is_compiling():
         _warn_of_older_vllm(name)
-    return PackedCache(data, _LAYOUTS[kv_format])
+    return PackedCache(data, _LAYOUTS[kv_format])  # only the tensor's dtype can name its codes
 
 
 def first_cache(

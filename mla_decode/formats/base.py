@@ -22,6 +22,7 @@ class Section(NamedTuple):
     block: int = 0  # values that share a scale
     scale_offset: int = 0  # bytes into the token's scales
     scale_interleave: int = 1  # the scales are stored as this many runs, transposed
+    clips: bool = False  # whether the writer's scale may put a block's largest beyond the top code
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,7 @@
 """Every cache type and format, and which of them a tensor holds."""
 
+import warnings
+
 import torch
 
 from ..core.device import describe_device
@@ -42,5 +44,14 @@ def identify_format(kind: str, data: TensorMeta, device: torch.device) -> CacheF
         widths = " or ".join(dict.fromkeys(str(f.data_width) for f in formats))
         shapes = "(slots, width), (pages, page_size, width) or (pages, page_size, 1, width)"
         raise shape_error(data, f"{shapes}, where the width of {formats[0].name} is {widths}")
-    # Only bytes of fp8 leave a choice.
-    return max(found, key=lambda f: f.dtypes[0] == describe_device(device).fp8_dtype)
+    # Only bytes of fp8 leave a choice. Plain codes are the device's own, and packed ones e4m3fn.
+    own = describe_device(device).fp8_dtype
+    chosen = max(found, key=lambda f: f.dtypes[0] == own)
+    if len(found) > 1 and own not in chosen.dtypes:
+        warnings.warn(
+            f"{data.name} is read as {chosen.name} with e4m3fn codes, but on this GPU the engines "
+            "also write e4m3fnuz, which would be misread. Say which it holds: give PackedCache a "
+            f"dtype, or view the tensor as torch.float8_e4m3fn or {own}",
+            stacklevel=2,
+        )
+    return chosen

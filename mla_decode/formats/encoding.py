@@ -32,11 +32,13 @@ def _choose_scales(largest: torch.Tensor, section: Section) -> tuple[torch.Tenso
             sixth = largest / largest.new_full((), 6)  # a GPU would multiply by a number's inverse
             stored = _encode_numbers(sixth.clamp_(min=2**-9), "e4m3").where(finite, 0x7F)
             return stored.view(torch.float8_e4m3fn).float(), stored
-        case "e2m1", "e8m0":  # in [3.5, 7): the addition carries from a significand of 1.75
+        case "e2m1", "e8m0" if section.clips:  # in [3.5, 7): the addition carries from 1.75 on
             exponents = (((bits + 0x200000) >> 23) - 2).clamp_(0, 253)
+        case "e2m1", "e8m0":  # in (3, 6]
+            exponents = (((bits + 0x3FFFFF) >> 23) - 2).clamp_(1, 253)
         case "e4m3", "e8m0" | "fp32":  # in (224, 448], by a power of two that every reader takes
             exponents = (((bits + 0x1FFFFF) >> 23) - 8).clamp_(1, 253)
-        case "e4m3fnuz", "fp32":  # in (112, 224]
+        case "e4m3fnuz", "e8m0" | "fp32":  # in (112, 224]
             exponents = (((bits + 0x1FFFFF) >> 23) - 7).clamp_(1, 253)
         case _:
             raise ValueError(f"there is no rule for choosing the scales of {section}")

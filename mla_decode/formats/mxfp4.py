@@ -26,7 +26,10 @@ MXFP4 = CacheFormat(
     name="mxfp4",
     kind="mxfp4",
     dtypes=(torch.float4_e2m1fn_x2, torch.uint8),
-    sections=(Section(512, 0, "e2m1", "e8m0", 32), Section(64, 256, "e2m1", "e8m0", 32, 16)),
+    sections=(
+        Section(512, 0, "e2m1", "e8m0", block=32, clips=True),
+        Section(64, 256, "e2m1", "e8m0", block=32, scale_offset=16, clips=True),
+    ),
     value_width=512,
     row_bytes=288,
     scale_place="tensor",

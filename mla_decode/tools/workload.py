@@ -13,6 +13,7 @@ from ..api.decoding import decode, flatten_call
 from ..core.device import describe_device
 from ..core.tensor_meta import MOST_ITEMS
 from ..formats.catalog import Cache, format_named
+from ..formats.packed import layout_and_dtype
 from ..formats.plain import FP8_NAMES, DenseCache
 from ..leaderboard.entry import custom_kernel
 from ..leaderboard.inputs import BENCHMARK_SHAPES, task_config
@@ -98,7 +99,8 @@ def make_cache(values: torch.Tensor, kv_format: str) -> Cache:
         return quantize_fp8(values, dtype=cache_format.dtypes[0])
     if cache_format.kind == "mxfp4":
         return quantize_mxfp4(values, padded=True)
-    return quantize_packed(values, kv_format)
+    layout, dtype = layout_and_dtype(cache_format)
+    return quantize_packed(values, layout, dtype=dtype)
 
 
 class Workload:

@@ -15,7 +15,15 @@ from mla_decode import (
 from mla_decode.formats.catalog import format_named
 from mla_decode.kernels import cache_write
 from mla_decode.reference import relative_error
-from tests.support.cases import DEVICE, FORMATS, PACKED_FORMATS, ints, make_cache, normal
+from tests.support.cases import (
+    DEVICE,
+    FORMATS,
+    PACKED_FORMATS,
+    ROCM_FORMATS,
+    ints,
+    make_cache,
+    normal,
+)
 
 
 def _row(*values):
@@ -62,7 +70,7 @@ def test_what_is_not_finite_stays_local():
 @pytest.mark.filterwarnings("ignore:the largest of values")
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("kv_format", FORMATS + PACKED_FORMATS)
+@pytest.mark.parametrize("kv_format", FORMATS + PACKED_FORMATS + ROCM_FORMATS)
 def test_written_bytes_equal_the_quantizers(backend, kv_format, dtype):
     cache_format = format_named(kv_format)
     tokens = normal(9, 576) * 2.0 ** torch.arange(-27, 27, 3).repeat_interleave(32)

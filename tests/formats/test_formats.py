@@ -40,6 +40,12 @@ def _nonzero(values):
         ("v3.2-no-rope", _bytes(528, _511=E4M3_1_5, _524=struct.pack("<f", 3)), {511: 4.5}),
         ("v4.1-fp8", _bytes(528, _70=E4M3_1_5, _514=129), {70: 6}),
         ("v4.1-fp4", _bytes(288, _20=0xF3, _258=E4M3_1_5), {40: 2.25, 41: -9}),
+        ("mxfp4-no-rope", _bytes(272, _20=0xF3, _257=129), {40: 6, 41: -24}),
+        (
+            "mxfp4-bf16-rope",
+            _bytes(400, _255=0x10, _271=126, _274=BF16_MINUS_3),
+            {511: 0.25, 513: -3},
+        ),
     ],
 )
 def test_interleaved_layouts(layout, data, expected):
@@ -78,7 +84,9 @@ def test_bytes_for_each_token():
     sizes = {f.name: f.token_bytes for f in FORMATS if f is format_named(f.name)}
     assert sizes == {
         "bf16": 1152, "fp16": 1152, "fp8": 576, "fp8_fnuz": 576, "mxfp4": 306, "v3.2": 656,
-        "v3.2-no-rope": 528, "v4": 584, "v4.1-fp8": 528, "v4.1-fp4": 288,
+        "v3.2-no-rope": 528, "v4": 584, "v4.1-fp8": 528, "v4.1-fp4": 288, "mxfp4-no-rope": 272,
+        "mxfp4-bf16-rope": 400, "v3.2-fnuz": 656, "v3.2-no-rope-fnuz": 528, "v4-fnuz": 584,
+        "v4.1-fp8-fnuz": 528,
     }  # fmt: skip
 
 

@@ -97,7 +97,7 @@ def _bytes_of(cache):
     return torch.cat([part.flatten().view(torch.uint8) for part in parts])
 
 
-@pytest.mark.parametrize("kv_format", [*OWN_FORMATS, *PACKED_FORMATS])
+@pytest.mark.parametrize("kv_format", [*OWN_FORMATS, *PACKED_FORMATS, "v4-fnuz", "mxfp4-no-rope"])
 def test_cache_writes_give_pytorchs_bytes(emulated, kv_format):
     width = make_case([1], kv_format).q.shape[-1]
     written, expected = (make_cache(normal(2, 8, width), kv_format) for _ in range(2))

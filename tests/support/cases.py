@@ -29,6 +29,10 @@ INTERPRETED = not (GPU.is_gpu or os.environ.get("EMULATE"))
 TASK_FORMATS = ["bf16", "fp8", "mxfp4"]
 FORMATS = [*TASK_FORMATS, "fp16", "fp8_fnuz"]
 PACKED_FORMATS = ["v3.2", "v3.2-no-rope", "v4", "v4.1-fp8", "v4.1-fp4"]
+ROCM_FORMATS = [
+    "v3.2-fnuz", "v3.2-no-rope-fnuz", "v4-fnuz", "v4.1-fp8-fnuz", "mxfp4-no-rope",
+    "mxfp4-bf16-rope",
+]  # fmt: skip
 ADDRESSINGS = ["contiguous", "indices", "paged"]
 SM_SCALE = 576**-0.5
 LIMIT = 5e-3
@@ -62,7 +66,9 @@ def normal(*shape, seed=0):
 
 def make_cache(values, kv_format):
     values = values.to(DEVICE)
-    if kv_format in PACKED_FORMATS:
+    if kv_format.endswith("-fnuz"):
+        return quantize_packed(values, kv_format.removesuffix("-fnuz"), dtype=torch.float8_e4m3fnuz)
+    if kv_format in PACKED_FORMATS + ROCM_FORMATS:
         return quantize_packed(values, kv_format)
     if kv_format == "mxfp4":
         return quantize_mxfp4(values)
@@ -82,7 +88,7 @@ def lay_out(sequences, kv_format, addressing, page_size=16, index_dtype=torch.in
     if addressing != "contiguous":
         entries = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(1))[2:]
     page_size = (
-        page_size if paged or kv_format == "v4" else 1
+        page_size if paged or kv_format in ("v4", "v4-fnuz") else 1
     )  # where v4's scales lie depends on it
     values = torch.full((-(-(sum(counts) + 2) * each // page_size), page_size, width), torch.nan)
     table = torch.full((len(lengths), max(counts) + 1), 2**31 - 1)

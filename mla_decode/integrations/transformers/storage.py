@@ -147,7 +147,7 @@ def make_room(layer: Any, cache_format: str, latent: torch.Tensor, rope: torch.T
     elif cache_format == "mxfp4":
         cache = mla_decode.Mxfp4Cache(data, buffers.scales.flatten(0, 2))
     elif cache_format == "v3.2":
-        cache = mla_decode.PackedCache(data[:, None], "v3.2")
+        cache = mla_decode.PackedCache(data[:, None], "v3.2", torch.float8_e4m3fn)
     else:
         cache = mla_decode.DenseCache(data)
     keys, values = buffers.data[:, :, :length], buffers.scales[:, :, :length]

@@ -27,8 +27,10 @@ def _choose_scales(largest: tl.tensor, C: tl.constexpr) -> tuple:
         stored = to_fp8_bytes(tl.maximum(sixth, 2.0**-9), False)
         scales, stored = widen_fp8(stored, False).to(tl.float32), tl.where(finite, stored, 0x7F)
     else:
-        if C.encoding == "e2m1":
+        if C.clips:
             exponents = tl.maximum(((largest + 0x200000) >> 23) - 2, 0)
+        elif C.encoding == "e2m1":
+            exponents = tl.maximum(((largest + 0x3FFFFF) >> 23) - 2, 1)
         else:
             TOP: tl.constexpr = 7 if C.encoding == "e4m3fnuz" else 8  # its largest code's exponent
             exponents = tl.maximum(((largest + 0x1FFFFF) >> 23) - TOP, 1)

@@ -12,7 +12,7 @@ from ..interface import Config, Launch, Tiling
 # Tokens in a tile. The packed formats share the size of V3.2, for which LDS has no more room.
 _GFX950_BLOCK_N = {
     "bf16": 64, "fp16": 64, "fp8": 128, "mxfp4": 128, "v3.2": 64, "v3.2-no-rope": 64, "v4": 64,
-    "v4.1-fp8": 64, "v4.1-fp4": 64,
+    "v4.1-fp8": 64, "v4.1-fp4": 64, "mxfp4-no-rope": 64, "mxfp4-bf16-rope": 64,
 }  # fmt: skip
 
 

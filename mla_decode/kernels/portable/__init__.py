@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...core.device import Device
+from ...formats.catalog import FORMATS
 from ...problem.describe import Problem, Variant
 from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
 from ..interface import Config, Launch, Tiling
@@ -13,8 +14,7 @@ class PortableKernel(SplitKvKernel):
     name = "portable"
     backends = "triton", "portable"
     accepts = SHARED_FEATURES | {
-        "bf16 cache", "fp16 cache", "fp8 cache", "fp8_fnuz cache", "mxfp4 cache", "v3.2 cache",
-        "v3.2-no-rope cache", "v4 cache", "v4.1-fp8 cache", "v4.1-fp4 cache", "extra cache",
+        *(f"{cache_format.name} cache" for cache_format in FORMATS), "extra cache",
         "width 576", "width 512", "width 320", "width 288", "width 160", "fp16 q",
         "batch invariance", "unaligned q", "unaligned out", "unaligned cache",
     }  # fmt: skip
@@ -27,7 +27,7 @@ class PortableKernel(SplitKvKernel):
 
     def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
         """Not to one that spills."""
-        if variant.extra is not None and variant.kv.format.name == "v4":
+        if variant.extra is not None and variant.kv.format.scale_place == "page":
             return tiling.block_n == 16
         if variant.device.capability and variant.kv.format.name in ("fp8", "bf16"):
             return tiling.block_m <= 32

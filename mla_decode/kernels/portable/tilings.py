@@ -10,7 +10,7 @@ from ..interface import Tiling
 
 _SMALL = [Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 2)]
 _UNSCALED = "bf16", "fp16", "fp8", "fp8_fnuz"
-_4_BIT = "mxfp4", "v4.1-fp4"
+_4_BIT = "mxfp4", "v4.1-fp4", "mxfp4-no-rope", "mxfp4-bf16-rope"
 
 
 def _nvidia_tilings(kv_format: str, arch: str) -> list[Tiling]:
@@ -34,7 +34,7 @@ def _amd_tilings(kv_format: str, arch: str) -> list[Tiling]:
     tilings = _SMALL[::-1] if scaled_fp8 else _SMALL
     if arch == "gfx950":
         tilings = _SMALL[:1] if scaled_fp8 else [Tiling(64, 16, 4, 2), _SMALL[0]]
-        if kv_format == "v4":
+        if kv_format in ("v4", "v4-fnuz"):
             tilings += _SMALL[1:]
         if kv_format == "fp8":
             tilings += [Tiling(block_n, 16, 4, 2, "native-fp8") for block_n in (64, 128)]
