@@ -56,7 +56,8 @@ def _queries(total_q: int, heads: int) -> tuple[torch.Tensor, torch.Tensor]:
 def _pool() -> indexer.IndexCache:
     """2.2 GB of pages, which two layers of the largest case fill."""
     return indexer.IndexCache(
-        indexer.quantize(_normal(2**10, _PAGE_SIZE, 1, 128)).data.repeat(2**8, 1, 1, 1)
+        indexer.quantize(_normal(2**10, _PAGE_SIZE, 1, 128)).data.repeat(2**8, 1, 1, 1),
+        layout="rows",
     )
 
 
@@ -106,7 +107,7 @@ def _deep_gemm_call(deep_gemm: Any, layer: Layer) -> Call:
 
 def _varied_launch(layer: Layer, changes: str) -> ScoreLaunch | None:
     """With some fields of the default tiling changed, unless it would then be sure to spill."""
-    problem, _ = describe_operands(gather_operands(*layer))
+    problem, _ = describe_operands(gather_operands(*layer), layer[2].layout)
     usual = default_tiling(problem, describe_device(problem.device))
     pairs = (change.split("=") for change in changes.split(","))
     fields: dict[str, Any] = {name: int(value) for name, value in pairs}
@@ -120,7 +121,7 @@ def _varied_launch(layer: Layer, changes: str) -> ScoreLaunch | None:
 
 
 def _varied_call(launch: ScoreLaunch, layer: Layer) -> Call:
-    problem, operands = describe_operands(gather_operands(*layer))
+    problem, operands = describe_operands(gather_operands(*layer), layer[2].layout)
 
     def call() -> torch.Tensor:
         out = layer.weights.new_empty((len(layer.q), problem.width))
@@ -168,7 +169,7 @@ def _compile_all(cases: dict[str, list[Layer]], variations: Sequence[str]) -> No
     binaries = []
     for layer, *_ in cases.values():
         launches = [_varied_launch(layer, changes) for changes in variations]
-        launches.append(ScoreLaunch(describe_operands(gather_operands(*layer))[0]))
+        launches.append(ScoreLaunch(describe_operands(gather_operands(*layer), layer[2].layout)[0]))
         binaries += [launch.binary for launch in launches if launch is not None]
     compile_together(dict.fromkeys(binaries))
 

@@ -43,7 +43,7 @@ def fp8_mqa_logits(
 
     Args:
         q: (rows, heads, 128) fp8.
-        kv: the (keys, 128) fp8 codes and their (keys,) fp32 scales.
+        kv: the (keys, 128) fp8 codes and their (keys,) scales, as `IndexCache` takes them.
         weights: (rows, heads).
         cu_seq_len_k_start, cu_seq_len_k_end: (rows,). Row r sees the keys from the first up to
             the second.
@@ -62,7 +62,7 @@ def fp8_mqa_logits(
     out = _empty_logits(q, sum(codes.shape[:1]) if by_slot else max_seqlen_k)
     spans = Spans(cu_seq_len_k_start, cu_seq_len_k_end)
     operands = gather_operands(q, weights, IndexCache(codes, scales), spans, out)
-    return submit_scores(operands, clean_logits, by_slot)
+    return submit_scores(operands, None, clean_logits, by_slot)
 
 
 def get_paged_mqa_logits_metadata(
@@ -83,6 +83,8 @@ def fp8_paged_mqa_logits(
     max_context_len: int,
     clean_logits: bool = False,
     indices: torch.Tensor | None = None,
+    *,
+    layout: str | None = None,
 ) -> torch.Tensor:
     """Decode: the (batch * n, max_context_len) fp32 scores of each sequence's n query tokens.
 
@@ -94,12 +96,13 @@ def fp8_paged_mqa_logits(
         block_table: (batch, pages per sequence).
         schedule_meta, indices: hints on how to divide the work, which are not read.
         clean_logits: whether the columns that a token does not see are -inf, or unset.
+        layout: as for `IndexCache`. DeepGEMM has no such argument, and reads "rows".
     """
     if require_tensor("q", q).dim() != 4:
         raise shape_error(meta_of("q", q), "(batch, n, heads, 128)")
     if require_tensor("block_table", block_table).shape[:1] != q.shape[:1]:
         raise shape_error(meta_of("block_table", block_table), f"({len(q)}, pages per sequence)")
-    tokens, cache = q.flatten(0, 1), IndexCache(require_tensor("kv_cache", kv_cache))
+    tokens, cache = q.flatten(0, 1), IndexCache(require_tensor("kv_cache", kv_cache), None, layout)
     out = _empty_logits(tokens, _count("max_context_len", max_context_len))
     pages = BlockTable(block_table, require_tensor("context_lens", context_lens))
-    return submit_scores(gather_operands(tokens, weights, cache, pages, out), clean_logits)
+    return submit_scores(gather_operands(tokens, weights, cache, pages, out), layout, clean_logits)

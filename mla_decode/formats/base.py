@@ -23,6 +23,8 @@ class Section(NamedTuple):
     scale_offset: int = 0  # bytes into the token's scales
     scale_interleave: int = 1  # the scales are stored as this many runs, transposed
     clips: bool = False  # whether the writer's scale may put a block's largest beyond the top code
+    scale_copies: int = 1  # each scale is stored this many times in a row, and the first is read
+    tile: int = 0  # so many adjacent tokens' rows are interleaved, in runs of as many bytes
 
 
 @dataclass(frozen=True, eq=False)

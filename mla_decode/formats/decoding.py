@@ -29,15 +29,22 @@ def _decode_numbers(rows: torch.Tensor, offset: int, count: int, encoding: str) 
     return pairs.index_select(0, codes.flatten().int()).view(*codes.shape[:-1], count)
 
 
+def decode_scales(section: Section, scale_rows: torch.Tensor) -> torch.Tensor:
+    """(..., blocks) fp32."""
+    count = section.width // section.block * section.scale_copies
+    assert section.scale_encoding is not None
+    scales = _decode_numbers(scale_rows, section.scale_offset, count, section.scale_encoding)
+    scales = scales[..., :: section.scale_copies]
+    return scales.unflatten(-1, (section.scale_interleave, -1)).mT.flatten(-2)
+
+
 def _decode_section(
     section: Section, rows: torch.Tensor, scale_rows: torch.Tensor | None
 ) -> torch.Tensor:
     values = _decode_numbers(rows, section.offset, section.width, section.encoding)
     if section.scale_encoding is not None and scale_rows is not None:
-        count = section.width // section.block
-        scales = _decode_numbers(scale_rows, section.scale_offset, count, section.scale_encoding)
-        scales = scales.unflatten(-1, (section.scale_interleave, -1)).mT.flatten(-2)
-        values.unflatten(-1, (count, section.block)).mul_(scales[..., None])
+        blocks = values.unflatten(-1, (section.width // section.block, section.block))
+        blocks.mul_(decode_scales(section, scale_rows)[..., None])
     return values
 
 

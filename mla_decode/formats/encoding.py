@@ -67,6 +67,7 @@ def encode_rows(
         if section.scale_encoding is not None:
             blocks = values.unflatten(1, (section.width // section.block, section.block))
             scales, stored = _choose_scales(blocks.abs().amax(2), section)
+            stored = stored.repeat_interleave(section.scale_copies, 1)
             scale_rows[:, section.scale_offset :][:, : stored.shape[1]] = stored
             scales = scales[..., None]
             values = (blocks / scales).masked_fill_(scales.isnan(), 0).flatten(1)

@@ -7,6 +7,7 @@ import torch
 from .base import CacheFormat, Section
 
 INDEX_WIDTH = 128
+TILE = 16  # keys in a tile of a "tiled" page
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,25 +15,43 @@ class IndexCache:
     """The indexer's keys, of 128 values each, in one of three forms.
 
     - The engines' fp8 pages: `data` is (pages, page_size, 132) bytes. A page holds its keys' e4m3
-      codes and then their fp32 scales, so it must not be sliced.
-    - fp8 rows, as gathered for prefill: `data` is (slots, 128) e4m3 and `scales` is (slots,) fp32.
+      codes and then their scales, so it must not be sliced.
+    - fp8 rows, as gathered for prefill: `data` is (slots, 128) e4m3. `scales` is (slots,) fp32, or
+      int32 that each hold four copies of an E8M0.
     - Plain keys: `data` is (slots, 128) or (pages, page_size, 128), in bf16 or fp16.
 
     Paged data may have a head of size 1 before its width. uint8 is read as the device's own fp8:
-    e4m3fnuz on MI300, e4m3fn elsewhere.
+    e4m3fnuz on MI300, e4m3fn elsewhere. View it as the other to say otherwise.
+
+    Nothing in the shape of fp8 pages tells their `layout`:
+
+    - "rows": each key's codes are together, and its scale is fp32. This is assumed if none is
+      given, with a warning on GPUs where the engines also hold another.
+    - "tiled", on ROCm: the same, but the codes of 16 keys are interleaved, 16 bytes at a time.
+    - "rows-e8m0", in vLLM on sm_100: a scale is four copies of an E8M0.
     """
 
     data: torch.Tensor
     scales: torch.Tensor | None = None
+    layout: str | None = None
+
+
+# The kind of format that each of the pages' layouts, and each dtype of separate scales, stands for.
+KINDS_OF_PAGES = {"rows": "index", "tiled": "tiled index", "rows-e8m0": "e8m0 index"}
+KINDS_OF_ROWS = {torch.float32: "index with scales", torch.int32: "index with e8m0 scales"}
 
 
 def _fp8_formats(dtype: torch.dtype, encoding: str) -> tuple[CacheFormat, ...]:
-    codes = (Section(INDEX_WIDTH, 0, encoding, "fp32", block=INDEX_WIDTH),)
+    usual = Section(INDEX_WIDTH, 0, encoding, "fp32", block=INDEX_WIDTH)
+    e8m0 = usual._replace(scale_encoding="e8m0", scale_copies=4)
     return tuple(
-        CacheFormat(name, kind, (dtype, torch.uint8), codes, 0, INDEX_WIDTH, place, 4)
-        for name, kind, place in (
-            ("fp8 index pages", "index", "page"),
-            ("fp8 index rows", "index with scales", "tensor"),
+        CacheFormat(name, kind, (dtype, torch.uint8), (codes,), 0, INDEX_WIDTH, place, 4)
+        for name, kind, codes, place in (
+            ("fp8 index pages", KINDS_OF_PAGES["rows"], usual, "page"),
+            ("tiled fp8 index pages", KINDS_OF_PAGES["tiled"], usual._replace(tile=TILE), "page"),
+            ("fp8 index pages with E8M0", KINDS_OF_PAGES["rows-e8m0"], e8m0, "page"),
+            ("fp8 index rows", KINDS_OF_ROWS[torch.float32], usual, "tensor"),
+            ("fp8 index rows with E8M0", KINDS_OF_ROWS[torch.int32], e8m0, "tensor"),
         )
     )
 

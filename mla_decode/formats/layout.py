@@ -85,6 +85,8 @@ def describe_cache(
                 f"(pages, page_size, {size}) with each page in one piece, "
                 f"not {tuple(data.shape)} with strides {data.strides}"
             )
+        if page_size % ((tile := cache_format.sections[0].tile) or 1):
+            raise shape_error(data, f"(pages, a multiple of {tile}, {size}), as it is tiled")
         scale_start = page_size * cache_format.row_bytes
         scale_strides = strides[0], cache_format.scale_bytes
         strides = strides[0], cache_format.row_bytes
@@ -129,3 +131,17 @@ def byte_views(
     return rows, view(
         data if scales is None else scales, size, layout.scale_strides, layout.scale_start
     )
+
+
+def locate_rows(
+    layout: CacheLayout, rows: torch.Tensor, pages: torch.Tensor, offsets: torch.Tensor
+) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+    """A view of the rows of `byte_views`, and an index into it that gives these tokens' bytes.
+
+    If the format is tiled, `rows` are not its tokens, and each token comes as (runs, bytes).
+    """
+    tile = layout.format.sections[0].tile
+    if not tile:
+        return rows, (pages, offsets)
+    tiles = rows.view(len(rows), layout.page_size // tile, rows.shape[2] // tile, tile, tile)
+    return tiles.transpose(2, 3), (pages, offsets // tile, offsets % tile)

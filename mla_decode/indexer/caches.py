@@ -1,15 +1,19 @@
 """Making an `IndexCache`, and writing to one."""
 
+import warnings
 from typing import Any
 
 import torch
 
 from ..api.conversions import own_fp8, rows_of
 from ..api.writing import write_parts
+from ..core.device import describe_device
 from ..core.graph_op import graph_op
 from ..core.tensor_meta import meta_of, require_meta, require_tensor, shape_error
 from ..formats.base import CacheParts
-from ..formats.index import INDEX_WIDTH, IndexCache
+from ..formats.index import INDEX_WIDTH, KINDS_OF_PAGES, KINDS_OF_ROWS, TILE, IndexCache
+
+_PAGED_KEY_BYTES = INDEX_WIDTH + 4
 
 
 def require_index_cache(cache: IndexCache) -> IndexCache:
@@ -18,23 +22,46 @@ def require_index_cache(cache: IndexCache) -> IndexCache:
     require_tensor("cache data", cache.data)
     if cache.scales is not None:
         require_tensor("cache scales", cache.scales)
+    if cache.layout is not None:
+        if not isinstance(cache.layout, str) or cache.layout not in KINDS_OF_PAGES:
+            raise ValueError(f"layout must be one of {tuple(KINDS_OF_PAGES)}, not {cache.layout!r}")
+        if cache.scales is not None or cache.data.shape[-1:] != (_PAGED_KEY_BYTES,):
+            raise ValueError(f"layout is only for pages of {_PAGED_KEY_BYTES} bytes a key")
     return cache
 
 
-def index_parts(data: torch.Tensor, scales: torch.Tensor | None) -> CacheParts:
+def _warn_of_other_layouts(pages: torch.Tensor) -> None:
+    device, other = describe_device(pages.device), None
+    if device.arch.startswith("gfx") and pages.shape[1] % TILE == 0:
+        other = "tiled"
+    elif device.capability // 10 == 10:
+        other = "rows-e8m0"
+    if other is not None:
+        warnings.warn(
+            f"the indexer's pages are read with layout='rows', but on {device.arch} vLLM also "
+            f"holds them with layout={other!r}, which would be misread. Say which they have",
+            stacklevel=2,
+        )
+
+
+def index_parts(data: torch.Tensor, scales: torch.Tensor | None, layout: str | None) -> CacheParts:
     """Separate scales become rows of bytes, which is how a format describes them."""
     if scales is None:
         if data.itemsize == 1 and data.shape[-1:] == (INDEX_WIDTH,):
             raise ValueError("cache scales must be given with cache data of 128 fp8 codes")
-        return CacheParts("index", data)
-    require_meta(meta := meta_of("cache scales", scales), (torch.float32,), data.device)
+        if layout is None and data.dim() > 2 and data.shape[-1] == _PAGED_KEY_BYTES:
+            _warn_of_other_layouts(data)
+        return CacheParts(KINDS_OF_PAGES[layout or "rows"], data)
+    require_meta(meta := meta_of("cache scales", scales), tuple(KINDS_OF_ROWS), data.device)
     if data.dim() != 2 or scales.shape != data.shape[:1]:
         raise shape_error(meta, f"(slots,), beside cache data of (slots, {INDEX_WIDTH})")
-    return CacheParts("index with scales", data, scales.detach().view(-1, 1).view(torch.uint8))
+    scale_rows = scales.detach().view(-1, 1).view(torch.uint8)
+    return CacheParts(KINDS_OF_ROWS[scales.dtype], data, scale_rows)
 
 
-def _write_keys(written: list[torch.Tensor], keys: Any, *rest: Any) -> None:
-    write_parts(index_parts(written[0], written[1] if written[1:] else None), keys, None, *rest)
+def _write_keys(written: list[torch.Tensor], layout: Any, keys: Any, *rest: Any) -> None:
+    parts = index_parts(written[0], written[1] if written[1:] else None, layout)
+    write_parts(parts, keys, None, *rest)
 
 
 _write_keys_op = graph_op("write_index_cache", _write_keys)
@@ -54,22 +81,25 @@ def write_cache(
     """
     data, scales = require_index_cache(cache).data, cache.scales
     write = _write_keys_op if torch.compiler.is_compiling() else _write_keys
-    write([data] if scales is None else [data, scales], tokens, slots, bool(check_indices), backend)
+    written = [data] if scales is None else [data, scales]
+    write(written, cache.layout, tokens, slots, bool(check_indices), backend)
 
 
-def quantize(values: torch.Tensor) -> IndexCache:
+def quantize(values: torch.Tensor, *, layout: str | None = None) -> IndexCache:
     """Round keys to the device's own fp8, to nearest even, each under a power of two of its own.
 
-    (pages, page_size, 128) values give the engines' pages, in uint8. (slots, 128) values give fp8
-    rows and their scales, so this also quantizes q. A key with NaN or inf gets a scale of NaN.
+    (pages, page_size, 128) values give the engines' pages, in uint8 and by default in the `layout`
+    "rows". (slots, 128) values give fp8 rows and their fp32 scales, so this also quantizes q. A key
+    with NaN or inf gets a scale of NaN.
     """
     rows = rows_of(values, (INDEX_WIDTH,))
     slots = torch.arange(len(rows), device=rows.device)
     if values.dim() > 2:
-        pages = rows.new_empty((*values.shape[:-1], INDEX_WIDTH + 4), dtype=torch.uint8)
-        write_cache(IndexCache(pages), rows, slots)
-        return IndexCache(pages)
+        pages = rows.new_empty((*values.shape[:-1], _PAGED_KEY_BYTES), dtype=torch.uint8)
+        cache = IndexCache(pages, layout="rows" if layout is None else layout)
+        write_cache(cache, rows, slots)
+        return cache
     codes = rows.new_empty(rows.shape, dtype=torch.uint8)
     scales = rows.new_empty(len(rows), dtype=torch.float32)
-    write_cache(IndexCache(codes, scales), rows, slots)
+    write_cache(IndexCache(codes, scales, layout), rows, slots)
     return IndexCache(codes.view(own_fp8(rows.device)), scales)

@@ -38,10 +38,10 @@ def warmup(
         raise ValueError(f"max_q_len must be at least 1, not {max_q_len}")
     if (tokens is None) != (slots is None):
         raise ValueError("tokens and slots must be given together")
-    example, _ = describe_operands(gather_operands(q, weights, cache, addressing))
+    example, _ = describe_operands(gather_operands(q, weights, cache, addressing), cache.layout)
     writes = []
     if tokens is not None and slots is not None:
-        parts, slots = flat_for_writing(index_parts(cache.data, cache.scales), slots)
+        parts, slots = flat_for_writing(index_parts(cache.data, cache.scales, cache.layout), slots)
         writes.append(check_write(parts, tokens, None, slots)[0])
     if not scores_in_triton(example.device, backend):
         return

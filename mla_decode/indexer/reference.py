@@ -15,22 +15,35 @@ from ..problem.scoring import Spans
 from .scoring import empty_scores, gather_operands
 
 
-def _codes_and_scales(data: torch.Tensor, scales: Any, slots: torch.Tensor) -> tuple[Any, Any]:
+def _e8m0(first_bytes: torch.Tensor) -> torch.Tensor:
+    return torch.where(first_bytes == 255, torch.nan, 2 ** (first_bytes.double() - 127))
+
+
+def _codes_and_scales(
+    data: torch.Tensor, scales: Any, layout: str | None, slots: torch.Tensor
+) -> tuple[Any, Any]:
     fp8 = describe_device(data.device).fp8_dtype if data.dtype == torch.uint8 else data.dtype
     if scales is not None:
-        return data.view(torch.uint8)[slots].view(fp8).double(), scales[slots].double()
+        scales = _e8m0(scales[slots] & 255) if scales.dtype == torch.int32 else scales[slots]
+        return data.view(torch.uint8)[slots].view(fp8).double(), scales.double()
     page_size = data.shape[1] if data.dim() > 2 else 1
     pages, offsets = slots // page_size, slots % page_size
     if data.itemsize == 2:
         return (data[slots] if data.dim() == 2 else data[pages, offsets]).flatten(1).double(), 1.0
     page_bytes, places = data.view(torch.uint8).flatten(1), torch.arange(128).to(slots)
-    codes = page_bytes[pages[:, None], 128 * offsets[:, None] + places]
-    scales = page_bytes[pages[:, None], 128 * page_size + 4 * offsets[:, None] + places[:4]]
-    return codes.view(fp8).double(), scales.view(torch.float32).flatten().double()
+    key = offsets[:, None]
+    at = 128 * key + places
+    if layout == "tiled":
+        at = 2048 * (key // 16) + 256 * (places // 16) + 16 * (key % 16) + places % 16
+    codes = page_bytes[pages[:, None], at].view(fp8).double()
+    scales = page_bytes[pages[:, None], 128 * page_size + 4 * key + places[:4]]
+    if layout == "rows-e8m0":
+        return codes, _e8m0(scales[:, 0])
+    return codes, scales.view(torch.float32).flatten().double()
 
 
 def _score(written: list[torch.Tensor], *inputs: Any) -> None:
-    (out,), (q, weights, data, scales, table, starts, ends) = written, inputs
+    (out,), (q, weights, data, scales, table, starts, ends, layout) = written, inputs
     page_size = data.shape[1] if data.dim() > 2 else 1
     for row in range(len(q)):
         if table is None:
@@ -42,7 +55,7 @@ def _score(written: list[torch.Tensor], *inputs: Any) -> None:
             positions = torch.arange(max(int(seen), 0), device=q.device)
             pages = table[sequence, positions // page_size].long()
             slots = pages * page_size + positions % page_size
-        codes, key_scales = _codes_and_scales(data, scales, slots)
+        codes, key_scales = _codes_and_scales(data, scales, layout, slots)
         products = q[row].detach().double() @ codes.detach().T  # (heads, keys)
         out[row, : len(slots)] = weights[row].detach().double() @ products.relu() * key_scales
 
@@ -56,5 +69,7 @@ def reference_scores(
     """What `scores` returns by default, in float64. It checks no shape and no index."""
     operands = gather_operands(q, weights, cache, addressing)
     out = empty_scores(operands, torch.float64).fill_(-torch.inf)
-    (_reference_op if torch.compiler.is_compiling() else _score)([out], *operands[:-1])
+    (_reference_op if torch.compiler.is_compiling() else _score)(
+        [out], *operands[:-1], cache.layout
+    )
     return out

@@ -59,9 +59,11 @@ def _names_of(operands: ScoreOperands) -> ScoreOperands:
 _describe = functools.lru_cache(maxsize=128)(describe_scoring)
 
 
-def describe_operands(operands: ScoreOperands) -> tuple[ScoreProblem, ScoreOperands]:
-    """The problem, and the operands as kernels take them."""
-    kind, _, scale_rows, _ = index_parts(operands.keys, operands.scales)
+def describe_operands(
+    operands: ScoreOperands, layout: str | None
+) -> tuple[ScoreProblem, ScoreOperands]:
+    """The problem, and the operands as kernels take them. `layout` is the `IndexCache`'s."""
+    kind, _, scale_rows, _ = index_parts(operands.keys, operands.scales, layout)
     operands = operands._replace(scales=scale_rows)
     metas = ScoreOperands._make(
         None if tensor is None else meta_of(name, tensor)
@@ -95,9 +97,14 @@ def _refuse_overlap(operands: ScoreOperands) -> None:
 
 
 def _score(
-    given: ScoreOperands, clean: bool, by_slot: bool, check_indices: bool, backend: str | None
+    given: ScoreOperands,
+    layout: str | None,
+    clean: bool,
+    by_slot: bool,
+    check_indices: bool,
+    backend: str | None,
 ) -> torch.Tensor:
-    problem, operands = describe_operands(given)
+    problem, operands = describe_operands(given, layout)
     in_triton = scores_in_triton(problem.device, backend)
     if (out := operands.out) is None:
         out = operands.weights.new_empty((len(operands.q), problem.width), dtype=torch.float32)
@@ -131,13 +138,14 @@ def empty_scores(operands: ScoreOperands, dtype: torch.dtype) -> torch.Tensor:
 
 def submit_scores(
     operands: ScoreOperands,
+    layout: str | None,
     clean: bool,
     by_slot: bool = False,
     check_indices: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor:
     """With `by_slot`, a key's column is its slot, and not its place in a span."""
-    options = bool(clean), by_slot, bool(check_indices), backend
+    options = layout, bool(clean), by_slot, bool(check_indices), backend
     if not torch.compiler.is_compiling():
         return _score(operands, *options)
     out = empty_scores(operands, torch.float32) if operands.out is None else operands.out
@@ -159,7 +167,7 @@ def scores(
     """`scale[t] * sum over h of weights[r, h] * max(0, q[r, h] . key[t])`, for query token r.
 
     Args:
-        q: (total_q, heads, 128) in the keys' dtype. For fp8 keys it may also be bf16 or fp16.
+        q: (total_q, heads, 128) in the keys' dtype. Fp8 keys take either fp8, bf16 or fp16.
         weights: (total_q, heads) fp32, bf16 or fp16, which hold any scale of q and of the model.
         cache: the keys.
         addressing: a `BlockTable`, whose sequences share `q` equally, or `Spans`. Under (batch,)
@@ -178,4 +186,6 @@ def scores(
         default there is a column for each token that a row of the table spans, or for each slot.
     """
     operands = gather_operands(q, weights, cache, addressing, out)
-    return submit_scores(operands, clean, check_indices=check_indices, backend=backend)
+    return submit_scores(
+        operands, cache.layout, clean, check_indices=check_indices, backend=backend
+    )

@@ -16,6 +16,7 @@ from ..core.tensor_meta import (
 from ..formats.encoding import VALUE_DTYPES
 from ..formats.index import INDEX_WIDTH
 from ..formats.layout import CacheLayout, describe_cache, without_pages
+from ..formats.plain import FP8_NAMES
 from .describe import row_strides
 from .index_check import check_range, refuse_first
 
@@ -66,8 +67,8 @@ class ScoreProblem(NamedTuple):
 
 def _check_queries(q: TensorMeta, weights: TensorMeta, layout: CacheLayout) -> None:
     key_dtype = layout.format.dtypes[0]
-    widened = (torch.bfloat16, torch.float16) if key_dtype.itemsize == 1 else ()
-    require_meta(q, (key_dtype, *widened), q.device)
+    any_q = *FP8_NAMES, torch.bfloat16, torch.float16
+    require_meta(q, any_q if key_dtype in FP8_NAMES else (key_dtype,), q.device)
     if len(q.shape) != 3 or q.shape[1] == 0 or q.shape[2] != INDEX_WIDTH:
         raise shape_error(q, f"(total_q, heads, {INDEX_WIDTH})")
     if q.shape[0] > MOST_SCORED_TOKENS:

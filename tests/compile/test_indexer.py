@@ -27,16 +27,19 @@ def _compile(arch, form, q_len, q_dtype):
 
     device = KNOWN_DEVICES[torch.device("cpu")] = Device(arch, arch, SMS[arch])
     zeros = torch.zeros(q_len, dtype=torch.int32)
+    pages = torch.zeros(9, 64, 132, dtype=torch.uint8)
     cache = {
-        "pages": indexer.IndexCache(torch.zeros(9, 64, 132, dtype=torch.uint8)),
+        "pages": indexer.IndexCache(pages, layout="rows-e8m0" if arch == "sm_100" else "rows"),
         "rows": indexer.IndexCache(torch.zeros(99, 128, dtype=FP8), torch.zeros(99)),
         "plain": indexer.IndexCache(torch.zeros(9, 64, 128, dtype=q_dtype)),
     }[form]
     where = indexer.Spans(zeros, zeros) if form == "rows" else BlockTable(zeros[None], zeros[None])
     q, weights = torch.zeros(q_len, 64, 128, dtype=q_dtype), torch.zeros(q_len, 64)
-    problem, _ = describe_operands(gather_operands(q, weights, cache, where))
+    problem, _ = describe_operands(gather_operands(q, weights, cache, where), cache.layout)
     if q_len == 1:
-        variant, _ = check_write(index_parts(cache.data, None), torch.zeros(1, 128), None, zeros)
+        variant, _ = check_write(
+            index_parts(*vars(cache).values()), torch.zeros(1, 128), None, zeros
+        )
         compile_for(arch, write_binary(variant))
     return figures_of(compile_for(arch, scoring_binary(problem))), default_tiling(problem, device)
 

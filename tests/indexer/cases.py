@@ -43,7 +43,7 @@ def _fp8_cache(values):
     if values.dim() == 2:
         return indexer.IndexCache(codes, scales)
     pages = torch.cat([part.view(torch.uint8).flatten(1) for part in (codes, scales)], 1)
-    return indexer.IndexCache(pages.view(*values.shape[:2], 132))
+    return indexer.IndexCache(pages.view(*values.shape[:2], 132), layout="rows")
 
 
 def _case(values, keys, addressing, total_q, heads, q, seed):

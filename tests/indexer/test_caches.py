@@ -44,4 +44,6 @@ def test_written_bytes_equal_those_of_pytorch(backend, form):
     indexer.write_cache(cache, tokens, ints(slots), backend=backend.replace("emulated", "triton"))
     values.view(14, 128)[slots[:4]] = tokens[:4]
     for written, wanted in zip(vars(cache).values(), vars(make(values)).values(), strict=True):
-        assert wanted is None or torch.equal(written.view(torch.uint8), wanted.view(torch.uint8))
+        assert not torch.is_tensor(wanted) or torch.equal(
+            written.view(torch.uint8), wanted.view(torch.uint8)
+        )

@@ -87,7 +87,9 @@ def test_warmup_builds_what_later_calls_launch(arch, heads, pretend, monkeypatch
             paged_case([9, 200], heads=heads, q_len=q_len),
             flat_case([(1, q_len)] * q_len, heads=heads),
         ):
-            problem, _ = scoring.describe_operands(scoring.gather_operands(*case))
+            problem, _ = scoring.describe_operands(
+                scoring.gather_operands(*case), case.cache.layout
+            )
             assert scoring._prepare(problem, False, True).binary in warmed
     scoring._prepare.cache_clear()
 
@@ -97,7 +99,7 @@ def test_a_cache_that_grows_needs_one_kernel():
         cache = IndexCache(_floats(4, length, 128).bfloat16())
         pages = BlockTable(ints(range(4))[:, None], FOUR)
         operands = scoring.gather_operands(Q.bfloat16(), WEIGHTS, cache, pages)
-        return scoring._prepare(scoring.describe_operands(operands)[0], False, True).binary
+        return scoring._prepare(scoring.describe_operands(operands, None)[0], False, True).binary
 
     assert len({binary(length) for length in range(65, 99)}) == 1
 

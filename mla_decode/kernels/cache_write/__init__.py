@@ -7,7 +7,7 @@ import torch
 
 from ...core.tensor_meta import INDEX_DTYPES, TensorMeta, require_meta, rows_overlap, shape_error
 from ...formats.encoding import VALUE_DTYPES, encode_rows
-from ...formats.layout import CacheLayout, byte_views, describe_cache, without_pages
+from ...formats.layout import CacheLayout, byte_views, describe_cache, locate_rows, without_pages
 
 _TOKENS_PER_PASS = 2**12  # bounds PyTorch's temporaries
 
@@ -85,6 +85,7 @@ def write_in_torch(
             layout.format, keys, factor if scale is None else scale.detach()
         )
         where = slots[some] // layout.page_size, slots[some] % layout.page_size
-        rows[where] = codes
+        view, index = locate_rows(layout, rows, *where)
+        view[index] = codes.unflatten(1, view.shape[len(index) :])
         if scale_rows is not None and scales is not codes:
             scale_rows[where] = scales

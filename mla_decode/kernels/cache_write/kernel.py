@@ -68,7 +68,8 @@ def _write_section(
         scales, stored, finite = _choose_scales(largest, C)
         places = tl.arange(0, blocks.shape[0])
         stored = tl.where(places < C.width // C.block, stored, 0)  # V4's last byte is padding
-        tl.store(scale_pointers(cache, slot, F, C) + places, stored)
+        for copy in tl.static_range(C.scale_copies):
+            tl.store(scale_pointers(cache, slot, F, C) + places * C.scale_copies + copy, stored)
         blocks = tl.where(finite[:, None], tl.div_rn(blocks, scales[:, None]), 0.0)
         values = blocks.reshape(columns.shape)
     if C.encoding == "e2m1":
@@ -76,9 +77,11 @@ def _write_section(
         tl.store(row + tl.arange(0, C.width // 2), _to_e2m1(values))
     elif C.encoding == "e4m3" or C.encoding == "e4m3fnuz":
         codes = to_fp8_bytes(values, C.encoding == "e4m3fnuz")
-        tl.store(
-            code_pointers(cache.data, slot, F, C, tl.uint8) + columns, codes, columns < C.width
-        )
+        row, offsets = code_pointers(cache.data, slot, F, C, tl.uint8), columns
+        if C.tile > 0:
+            row -= slot % C.tile * (C.width - C.tile)
+            offsets = columns // C.tile * (C.tile * C.tile) + columns % C.tile
+        tl.store(row + offsets, codes, columns < C.width)
     else:
         tl.static_assert(C.encoding == "bf16" or C.encoding == "fp16")
         TYPE: tl.constexpr = tl.bfloat16 if C.encoding == "bf16" else tl.float16

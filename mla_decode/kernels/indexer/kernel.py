@@ -32,6 +32,8 @@ class ScoreSpec(NamedTuple):
     """`S`, the one compile-time argument. Nothing here varies with lengths or batch."""
 
     encoding: str  # of the keys
+    scale_encoding: str | None
+    tile: int  # as in `Section`
     q_encoding: str
     fp8_products: bool
     page_size: int  # 0 if it is given at run time
@@ -241,11 +243,15 @@ def _load_keys(
     UNIT: tl.constexpr = 16 if S.keys_aligned else SIZE
     page_stride = S.token_stride if S.page_size == 1 else keys.page_stride
     rows = page * (page_stride // UNIT * (UNIT // SIZE)) + offsets * (S.token_stride // SIZE)
+    columns = tl.arange(0, _WIDTH // 4 if SIZE == 4 else _WIDTH)
+    if S.tile > 0:
+        RUN: tl.constexpr = S.tile // SIZE
+        rows -= offsets % S.tile * (_WIDTH // SIZE - RUN)
+        columns = columns // RUN * (S.tile * RUN) + columns % RUN
     rows = tl.multiple_of(rows, UNIT // SIZE)
+    codes = tl.load(data + rows[:, None] + columns[None, :])
     if SIZE == 4:
-        codes = _widen_words(tl.load(data + rows[:, None] + tl.arange(0, _WIDTH // 4)[None, :]), S)
-    else:
-        codes = tl.load(data + rows[:, None] + tl.arange(0, _WIDTH)[None, :])
+        codes = _widen_words(codes, S)
     scales = tl.full([S.block_n], 1.0, tl.float32)
     if S.scale_token_stride > 0:
         page_stride = S.scale_token_stride if S.page_size == 1 else keys.scale_page_stride
@@ -254,6 +260,10 @@ def _load_keys(
         scales = tl.load(
             first_scale + page * (page_stride // 4) + offsets * (S.scale_token_stride // 4)
         )
+        if S.scale_encoding == "e8m0":
+            exponents = scales.to(tl.int32, bitcast=True) & 0xFF
+            bits = tl.where(exponents == 255, 0x7FC00000, tl.maximum(exponents << 23, 1 << 22))
+            scales = bits.to(tl.float32, bitcast=True)
     return _as_operand(codes, S.encoding, S), scales, present.broadcast_to(S.block_n)
 
 

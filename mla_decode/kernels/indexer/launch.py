@@ -25,7 +25,8 @@ _ENCODINGS = {dtype: encoding for encoding, dtype in TORCH_DTYPES.items()}
 
 def has_fp8_products(problem: ScoreProblem, device: Device) -> bool:
     has_instruction = device.capability >= 89 or device.arch in ("gfx942", "gfx950")
-    return has_instruction and problem.dtypes.q == device.fp8_dtype
+    key_dtype = problem.layout.format.dtypes[0]
+    return has_instruction and problem.dtypes.q == key_dtype == device.fp8_dtype
 
 
 def default_tiling(problem: ScoreProblem, device: Device) -> ScoreTiling:
@@ -34,9 +35,12 @@ def default_tiling(problem: ScoreProblem, device: Device) -> ScoreTiling:
 
 def _specify(problem: ScoreProblem, device: Device, tiling: ScoreTiling) -> ScoreSpec:
     layout, size = problem.layout, problem.layout.page_size
+    section = layout.format.sections[0]
     step = 0 if size == 1 else 1  # pages of one key are a page's stride apart
     return ScoreSpec(
-        encoding=layout.format.sections[0].encoding,
+        encoding=section.encoding,
+        scale_encoding=section.scale_encoding,
+        tile=section.tile,
         q_encoding=_ENCODINGS[problem.dtypes.q],
         fp8_products=has_fp8_products(problem, device),
         page_size=0 if size & (size - 1) else size,  # so that a growing page needs one kernel

@@ -2,8 +2,8 @@
 
 import torch
 
-from ...formats.decoding import TORCH_DTYPES
-from ...formats.layout import byte_views
+from ...formats.decoding import TORCH_DTYPES, decode_scales
+from ...formats.layout import byte_views, locate_rows
 from ...problem.scoring import ScoreOperands, ScoreProblem
 
 # Their product is 16 MiB in fp32.
@@ -36,8 +36,9 @@ def _gather_keys(
     present = (pages >= 0) & (pages < problem.pages)
     rows, scale_rows = byte_views(layout, operands.keys, operands.scales)
     where = pages * present, offsets
-    codes = rows[where].view(TORCH_DTYPES[layout.format.sections[0].encoding]).float()
-    scales = codes.new_ones(1) if scale_rows is None else scale_rows[where].view(torch.float32)
+    section, (view, index) = layout.format.sections[0], locate_rows(layout, rows, *where)
+    codes = view[index].flatten(1).view(TORCH_DTYPES[section.encoding]).float()
+    scales = codes.new_ones(1) if scale_rows is None else decode_scales(section, scale_rows[where])
     return codes, scales.flatten(), present
 
 
