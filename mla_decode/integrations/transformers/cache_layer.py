@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from .index_storage import drop_empty_rows
 from .storage import Room, row_of
 
 
@@ -55,6 +56,7 @@ def _guarded_update(
 ) -> Any:
     if layer.get_seq_length() == 0:
         layer.lazy_initialization(keys, values)
+        drop_empty_rows(layer)
     elif row_of(keys, values) != row_of(layer.keys, layer.values):
         raise ValueError(
             "the cache was filled by mla_decode, and this model is not enabled; "

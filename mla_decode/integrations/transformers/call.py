@@ -2,8 +2,8 @@
 
 A layer projects and rotates, updates the cache, expands the latents to keys and values with
 `expand_kv`, and calls the attention function that its configuration names. We hand it a stand-in
-for `self` that redirects those three steps. So its projections, RoPE, indexer and gates stay
-transformers', and no state is shared between calls.
+for `self` that redirects those three steps. So its projections, RoPE and gates stay transformers',
+and no state is shared between calls. indexing.py does the like for a sparse layer's indexer.
 """
 
 import warnings
@@ -15,6 +15,7 @@ import transformers
 import mla_decode
 
 from .attention import SCORE_KEYWORDS, Context, attend, default_format
+from .indexing import Indexing
 from .projection import Projection, is_bare_linear
 
 _ATTENTION_NAME = "mla_decode"
@@ -57,8 +58,11 @@ class Call(_Overlay):
 
     def run_forward(self, arguments: Any, keywords: dict[str, Any], cache_keyword: str) -> Any:
         self._keywords = keywords
-        cache = _Overlay(self._cache, update=self._update)
-        return type(self._target).forward(self, *arguments, **{**keywords, cache_keyword: cache})
+        indexing = Indexing(self._cache, self._cache_format)
+        cache = _Overlay(self._cache, update=self._update, **indexing.cache_methods())
+        output = type(self._target).forward(self, *arguments, **{**keywords, cache_keyword: cache})
+        indexing.compress_prompt()
+        return output
 
     def _update(self, keys: Any, values: Any, index: int, *_: Any, **__: Any) -> tuple[Any, Any]:
         """The cache's `update`. It returns a prompt as it came, for the layer's own attention."""

@@ -12,6 +12,7 @@ import mla_decode
 from .attention import SCORE_KEYWORDS, default_format, query_dtype
 from .call import Call, register_attention
 from .checked_step import CheckedStep
+from .indexing import index_heads, warm_up_scores
 from .positions import mask_refusal
 from .projection import Projection
 from .storage import make_room
@@ -98,6 +99,8 @@ class LatentForward:
             sm_scale=1.0,
             sink=token.new_zeros(heads).float() if hasattr(layer, "sinks") else None,
         )
+        if (scoring_heads := index_heads(layer)) is not None:
+            warm_up_scores(scoring_heads, token, cache_format)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         layer = self.layer

@@ -7,6 +7,7 @@ import transformers
 
 from ..requirements import release_of, require_widths
 from .forward import CACHE_KEYWORDS, LatentForward, cache_keyword, require_plain_masks
+from .indexing import index_heads
 from .storage import FORMATS, rows_for
 
 # What we use of a layer. Whether it computes what we do is for its checked step to show.
@@ -105,15 +106,20 @@ def enable(model: torch.nn.Module, *, cache_format: str | None = None) -> None:
     The first call on a cache, normally the prompt, runs the model's own attention. Later calls run
     ours, which has no gradient. Only this instance changes, and its weights do not. The model's
     first prompt also checks our attention against each layer's own, and raises if they differ.
+    A sparse model's later calls also score its indexer's keys with `mla_decode.indexer.scores`.
 
     Args:
         model: a transformers model with multi-head latent attention, such as DeepSeek-V3 or V3.2.
         cache_format: "bf16", "fp16", "fp8", "mxfp4" or "v3.2" (656 bytes a token). By default,
-            "fp16" for an fp16 model and "bf16" for any other.
+            "fp16" for an fp16 model and "bf16" for any other. An indexer's keys have 16 bits under
+            the first two, and are fp8 under the rest.
     """
     forwards = build_forwards(model, cache_format)
     tokens = [forward.example_token() for forward in forwards]
-    kinds = [(token.device, token.shape) for token in tokens]
+    kinds = [
+        (token.device, token.shape, index_heads(forward.layer))
+        for token, forward in zip(tokens, forwards, strict=True)
+    ]
     for kind in dict.fromkeys(kinds):
         forwards[kinds.index(kind)].warm_up()
     install(forwards)
