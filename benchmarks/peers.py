@@ -40,27 +40,34 @@ def flash_mla(work: Workload) -> Call:
     return lambda: call()[0].flatten(0, 1)
 
 
-def flash_mla_sparse(work: Workload) -> Call:
-    """It takes 64 or 128 heads. Padding them is not timed."""
-    import flash_mla
+def sparse_decode(module: Any, work: Workload, spare: int = 0, **options: Any) -> Call:
+    """Through FlashMLA's interface, which is ours too. Adding `spare` heads is not timed."""
 
     def as_bytes(cache: Any) -> torch.Tensor:
         return cache.data[:, :, None].view(torch.float8_e4m3fn)
 
-    heads, spare = work.case.heads, -work.case.heads % 64
-    q = torch.nn.functional.pad(_by_sequence(work), (0, 0, 0, spare))
-    options = {
-        "softmax_scale": work.keywords["sm_scale"], "is_fp8_kvcache": True, "use_legacy": True,
-        "indices": work.addressing.indices, "kv_format": {"v3.2": "V32", "v4": "V4"}[work.format],
+    heads, q = work.case.heads, torch.nn.functional.pad(_by_sequence(work), (0, 0, 0, spare))
+    options |= {
+        "softmax_scale": work.keywords["sm_scale"], "is_fp8_kvcache": True,
+        "indices": work.addressing.indices,
     }  # fmt: skip
     if (extra := work.keywords.get("extra")) is not None:
         options["extra_k_cache"] = as_bytes(extra.cache)
         options["extra_indices_in_kvcache"] = extra.addressing.indices
     if "sink" in work.keywords:
         options["attn_sink"] = torch.nn.functional.pad(work.keywords["sink"], (0, spare))
-    arguments = q, as_bytes(work.cache), None, None, 512, flash_mla.get_mla_metadata()[0]
-    call = functools.partial(flash_mla.flash_mla_with_kvcache, *arguments, **options)
+    arguments = q, as_bytes(work.cache), None, None, 512, module.get_mla_metadata()[0]
+    call = functools.partial(module.flash_mla_with_kvcache, *arguments, **options)
     return lambda: call()[0].flatten(0, 1)[:, :heads]
+
+
+def flash_mla_sparse(work: Workload) -> Call:
+    """It takes 64 or 128 heads."""
+    import flash_mla
+
+    kv_format = {"v3.2": "V32", "v4": "V4"}[work.format]
+    spare = -work.case.heads % 64
+    return sparse_decode(flash_mla, work, spare, use_legacy=True, kv_format=kv_format)
 
 
 def flash_attention_3(work: Workload) -> Call:

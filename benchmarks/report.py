@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import triton
 
+from mla_decode import flash_mla
 from mla_decode.tools.workload import Case, Workload, progress
 
-from .peers import Call, installed_peers
+from .peers import Call, installed_peers, sparse_decode
 
 Figures = dict[str, tuple[float, float | None]]  # each entrant's µs and error
 
@@ -29,6 +30,8 @@ def label(case: Case) -> str:
 
 def entrants(case: Case, left_out: Sequence[str]) -> dict[str, Callable[[Workload], Call]]:
     ours = {"mla_decode": lambda w: w.call(), "portable": lambda w: w.call(backend="portable")}
+    if case.addressing == "topk":  # so that it too writes an LSE, in FlashMLA's layout
+        ours["mla_decode"] = lambda w: sparse_decode(flash_mla, w)
     return {
         name: run for name, run in (ours | installed_peers(case)).items() if name not in left_out
     }

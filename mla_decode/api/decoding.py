@@ -61,7 +61,7 @@ def flatten_call(
     new = tuple.__new__  # a third of the time of calling the class
     tensors = (
         q, kv, kv_scale, extents, indices, qo_indptr, q_rope, None,
-        extra_data, extra_scale, extra_lengths, extra_indices, total_lengths, sink, out,
+        extra_data, extra_scale, extra_lengths, extra_indices, total_lengths, sink, None, out,
     )  # fmt: skip
     options = (
         cache_kind, kind, equal_length, bool(causal), bool(return_lse), bool(batch_invariant),

@@ -79,11 +79,12 @@ def run_eagerly(
 
 def _decode_into(written: list[torch.Tensor], *values: Any) -> None:
     take = iter(values).__next__
-    operands = Operands._make([*(take() for _ in Operands._fields[:-1]), written[0]])
+    out, lse, max_scores = (*written, None, None)[:3]
+    operands = Operands._make([*(take() for _ in Operands._fields[:-2]), max_scores, out])
     plain, shard = [take() for _ in Options._fields[:-1]], (take(), take(), take())
     options = Options._make([*plain, None if shard[0] is None else shard])
     factors = Factors(take(), take(), take())
-    run_eagerly(operands, options, factors, table_from_text(take()), take(), *written[1:])
+    run_eagerly(operands, options, factors, table_from_text(take()), take(), lse)
 
 
 _decode_op = graph_op("decode", _decode_into)
@@ -96,6 +97,7 @@ def submit(
     table: TuningTable | None = None,
     check_indices: bool = False,
 ) -> Result:
+    """A call with `operands.max_scores` must also ask for the LSE."""
     if not torch.compiler.is_compiling():
         return run_eagerly(operands, options, factors, table, check_indices)
     table = check_table(table)
@@ -105,8 +107,8 @@ def submit(
     if options.with_lse:
         lse = out.new_empty(out.shape[:2], dtype=torch.float32)
     _decode_op(
-        [out] if lse is None else [out, lse],
-        *operands[:-1], *options[:-1], *(options.shard or (None, None, None)), *factors,
+        [result for result in (out, lse, operands.max_scores) if result is not None],
+        *operands[:-2], *options[:-1], *(options.shard or (None, None, None)), *factors,
         None if table is None else table._text, bool(check_indices),
     )  # fmt: skip
     return out, lse

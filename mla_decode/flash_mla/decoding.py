@@ -2,38 +2,16 @@
 
 from typing import Any
 
-import numpy
 import torch
 
 from ..api.decoding import flatten_call
 from ..api.submit import submit
 from ..core.tensor_meta import meta_of, require_tensor, shape_error
-from ..formats.base import GEOMETRIES
 from ..formats.plain import FP8_NAMES
 from ..problem.addressing import BlockTable, ExtraCache, TopK
 from .caches import Hints, first_cache, second_cache
 from .metadata import forbids_splitting
-
-
-def _four_dimensional(name: str, value: object, axes: str) -> torch.Tensor:
-    tensor = require_tensor(name, value)
-    if tensor.dim() != 4:
-        raise ValueError(f"{name} must have 4 dimensions, ({axes}), not {tuple(tensor.shape)}")
-    return tensor
-
-
-def _widths(q: torch.Tensor, head_dim_v: int) -> tuple[int, int]:
-    """Of a key and of a value. They are constants, even where q's shape is traced."""
-    if isinstance(head_dim_v, numpy.ndarray):  # as which NumPy's numbers are traced
-        head_dim_v = int(head_dim_v)
-    for key_width, (value_width, _) in GEOMETRIES.items():
-        if q.shape[3] == key_width:
-            if head_dim_v != value_width:
-                raise ValueError(
-                    f"head_dim_v must be {value_width} for q of width {key_width}, not {head_dim_v}"
-                )
-            return key_width, value_width
-    raise shape_error(meta_of("q", q), f"(batch, q_len, heads, one of {tuple(GEOMETRIES)})")
+from .shapes import check_sink, require_axes, widths_of
 
 
 def _descale(name: str, value: torch.Tensor | None) -> torch.Tensor | None:
@@ -145,16 +123,15 @@ def flash_mla_with_kvcache(
         The (batch, q_len, heads, head_dim_v) output, which is bf16 for fp8 q, and the (batch,
         heads, q_len) natural-log LSE. A row that sees no key is 0 with an LSE of +inf.
     """
-    batch, q_len, heads, _ = _four_dimensional("q", q, "batch, q_len, heads, width").shape
+    batch, q_len, heads, _ = require_axes("q", q, "batch, q_len, heads, width").shape
     cache_axes = "pages, page_size, kv_heads, width"
-    kv_heads = _four_dimensional("k_cache", k_cache, cache_axes).shape[2]
+    kv_heads = require_axes("k_cache", k_cache, cache_axes).shape[2]
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads, which k_cache's {kv_heads} cannot share equally")
     if isinstance(is_fp8_kvcache, torch.Tensor):  # SGLang's wrapper has descale_q in this place
         raise TypeError("is_fp8_kvcache must be a bool: pass descale_q and descale_k by keyword")
-    if attn_sink is not None and require_tensor("attn_sink", attn_sink).shape != (heads,):
-        raise shape_error(meta_of("attn_sink", attn_sink), (heads,))
-    key_width, value_width = _widths(q, head_dim_v)
+    check_sink(attn_sink, heads)
+    key_width, value_width = widths_of(q, "head_dim_v", head_dim_v)
     hints = Hints(key_width, kv_format, use_legacy, num_splits is not None)
     descale_q, descale_k = _descale("descale_q", descale_q), _descale("descale_k", descale_k)
 
@@ -177,7 +154,7 @@ def flash_mla_with_kvcache(
         )
     else:
         extra = ExtraCache(
-            second_cache(_four_dimensional("extra_k_cache", extra_k_cache, cache_axes), hints),
+            second_cache(require_axes("extra_k_cache", extra_k_cache, cache_axes), hints),
             _selection("extra_indices_in_kvcache", extra_indices_in_kvcache, extra_topk_length, q),
         )
 

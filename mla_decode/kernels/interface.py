@@ -45,6 +45,7 @@ def features_of(variant: Variant) -> tuple[str, ...]:
         "q scale": dtypes.q_scale is not None,
         "fp32 out": dtypes.out == torch.float32,
         "LSE": variant.with_lse,
+        "largest scores": dtypes.max_scores is not None,
         "sink": dtypes.sink is not None,
         "extra cache": variant.extra is not None,
         "round-robin shard": variant.shard is not None,

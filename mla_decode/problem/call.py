@@ -22,6 +22,7 @@ class Operands(NamedTuple):
     extra_indices: Any = None
     total_lengths: Any = None
     sink: Any = None
+    max_scores: Any = None  # (total_q, heads) fp32, to hold each row's largest score
     out: Any = None
 
 

@@ -63,8 +63,9 @@ class _AttendToNothing:
 
     def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:
         out.zero_()
-        if lse is not None:
-            lse.fill_(-torch.inf)
+        for statistic in lse, operands.max_scores:
+            if statistic is not None:
+                statistic.fill_(-torch.inf)
 
 
 class _WithFlashLse:

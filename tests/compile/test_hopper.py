@@ -45,6 +45,14 @@ def test_no_spill_no_serialized_product_and_no_early_access(call, tiling):
     assert [*find_faults(_source(*call, tiling))] == []
 
 
+@pytest.mark.parametrize("tiling", TILINGS["bf16"], ids=["16 rows", "64 rows"])
+def test_sparse_prefills_kernels(tiling):
+    source = _source("bf16", "topk", {"heads": 128}, tiling)
+    header = source.variant_header.replace("has_max_scores = false", "has_max_scores = true")
+    assert header != source.variant_header
+    assert [*find_faults(source._replace(variant_header=header))] == []
+
+
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8", "mxfp4"])
 def test_the_leaderboards_kernels(kv_format):
     source = _source(kv_format, "contiguous", {}, TILINGS[kv_format][0], alone=True)

@@ -48,6 +48,7 @@ class Batch(NamedTuple):
 class Results(NamedTuple):
     out: Any  # (total_q, heads, value width)
     lse: Any  # (total_q * heads,)
+    max_scores: Any  # the same
     sink: Any
     scratch: Any  # see `lay_out_partials`
     token_stride: Any

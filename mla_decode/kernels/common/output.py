@@ -29,12 +29,17 @@ def finish_rows(
     results: Results, rows: tl.tensor, wanted: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
     sinks: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Store the LSE, and return the factor on the accumulator: -inf and 0 for an empty row."""
+    """Store the LSE, and return the factor on the accumulator: -inf and 0 for an empty row.
+
+    If the call asks for the largest scores, `row_max` must be the true maximum.
+    """
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
     if results.lse is not None:
         lse = tl.where(empty, float("-inf"), (row_max + tl.log2(row_sum)) * LN_2)
         tl.store(results.lse + rows, lse, wanted)
+    if results.max_scores is not None:
+        tl.store(results.max_scores + rows, tl.where(empty, float("-inf"), row_max * LN_2), wanted)
     if results.sink is not None:
         row_sum += tl.exp2(sinks * LOG2_E - row_max)
     return tl.where(empty, 0.0, 1 / row_sum)
@@ -50,6 +55,8 @@ def _clear_rows(
         tl.store(out_pointers(results, first + rows, S) + columns, 0.0, wanted)
         if results.lse is not None:
             tl.store(results.lse + first + rows, float("-inf"), wanted)
+        if results.max_scores is not None:
+            tl.store(results.max_scores + first + rows, float("-inf"), wanted)
 
 
 @triton.jit

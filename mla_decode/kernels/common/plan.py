@@ -65,7 +65,7 @@ def _arrange(
     return (
         new(Queries, (at.q, at.q_rope, at.q_scale, factors.sm_scale) + q_strides),
         new(Batch, (kv, extra, at.qo_indptr, at.total_lengths) + batch_sizes),
-        new(Results, (out, lse, at.sink, scratch) + out_strides),
+        new(Results, (out, lse, at.max_scores, at.sink, scratch) + out_strides),
     )
 
 

@@ -16,7 +16,7 @@ OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)  # of those that CI tests
 # What the shared code does by itself, so that every kernel built on it can accept them.
 SHARED_FEATURES = frozenset({
     "contiguous addressing", "indices addressing", "paged addressing", "topk addressing",
-    "q as a pair", "q scale", "fp32 out", "LSE", "sink", "round-robin shard",
+    "q as a pair", "q scale", "fp32 out", "LSE", "largest scores", "sink", "round-robin shard",
 })  # fmt: skip
 
 

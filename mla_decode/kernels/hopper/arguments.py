@@ -23,7 +23,7 @@ _EVICT_FIRST_BYTES = 200e6
 _PREFETCH_BYTES = 32 * 1024  # for each program, before it knows its schedule
 
 # `Arguments`: pointers and scales, between which the fields that never change lie as bytes.
-_ARGUMENTS = struct.Struct("4Q80s 4Q80s Q16s Q16s Q16s 6Q 2f 112s")
+_ARGUMENTS = struct.Struct("4Q80s 4Q80s Q16s Q16s Q16s 7Q 2f 112s")
 
 
 def _initializer(**fields: Any) -> str:
@@ -69,6 +69,7 @@ def variant_header(variant: Variant, tiling: Tiling, grid_barrier: bool) -> str:
         total_lengths=_TYPES[variant.shard and dtypes.total_lengths],
         causal=variant.causal,
         has_sink=dtypes.sink is not None,
+        has_max_scores=dtypes.max_scores is not None,
         batch_invariant=variant.batch_invariant,
         grid_barrier=grid_barrier,
         block_n=tiling.block_n,
@@ -154,7 +155,7 @@ class ArgumentPacker:
     ) -> bytes:
         (
             q, kv, kv_scale, kv_extents, kv_indices, qo_indptr, q_rope, q_scale,
-            extra, extra_scale, extra_extents, extra_indices, total_lengths, sink,
+            extra, extra_scale, extra_extents, extra_indices, total_lengths, sink, max_scores,
         ) = [0 if tensor is None else tensor.data_ptr() for tensor in operands[:-1]]  # fmt: skip
         kv_start, extra_start = self._scale_starts  # of scales that lie behind a page's rows
         return _ARGUMENTS.pack(
@@ -162,6 +163,6 @@ class ArgumentPacker:
             extra, extra + extra_start if extra_start else extra_scale, extra_extents,
             extra_indices, self._extra,
             q, self._q, q_rope or q + self._rope_start, self._rope, out, self._out,
-            q_scale, qo_indptr, total_lengths, sink, lse, scratch,
+            q_scale, qo_indptr, total_lengths, sink, lse, max_scores, scratch,
             factors.sm_scale, factors.kv or 0.0, self._sizes,
         )  # fmt: skip

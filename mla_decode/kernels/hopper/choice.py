@@ -136,7 +136,8 @@ def _cheapest(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> Choic
 
 def takes_gluon_mxfp4(variant: Variant) -> bool:
     is_mxfp4 = variant.kv.format.name == "mxfp4"
-    return is_mxfp4 and variant.extra is None and not variant.batch_invariant
+    is_plain = variant.extra is None and variant.dtypes.max_scores is None
+    return is_mxfp4 and is_plain and not variant.batch_invariant
 
 
 def _default_tilings(variant: Variant, rows: int) -> tuple[Tiling, ...]:

@@ -106,8 +106,11 @@ class TorchLaunch:
 
     def _attend(
         self, q: torch.Tensor, caches: list[_Keys], sequences: Any, visible: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output and LSE of (tasks, rows, width) `q`. `visible` is (tasks, rows, 1)."""
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The output, LSE and largest score of each row of `q`, which is (tasks, rows, width).
+
+        `visible` is (tasks, rows, 1).
+        """
         width = self._problem.variant.kv.format.value_width
         row_max = q.new_full(visible.shape, torch.finfo(torch.float32).min)
         row_sum, acc = torch.zeros_like(row_max), torch.zeros_like(q[..., :width])
@@ -124,7 +127,9 @@ class TorchLaunch:
                 rescale, weights = (row_max - new_max).exp(), scores.sub_(new_max).exp_()
                 row_sum = row_sum * rescale + weights.sum(2, keepdim=True)
                 acc, row_max = acc * rescale + weights @ keys[..., :width], new_max
-        return acc / row_sum.masked_fill(row_sum == 0, 1), row_max + row_sum.log()
+        empty = row_sum == 0
+        values = acc / row_sum.masked_fill(empty, 1)
+        return values, row_max + row_sum.log(), row_max.masked_fill(empty, -torch.inf)
 
     def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:
         problem, variant = self._problem, self._problem.variant
@@ -139,8 +144,9 @@ class TorchLaunch:
             caches.append(_Keys("topk", variant.extra, problem.extra, *parts, *where))
         with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
             out.zero_()
-            if lse is not None:
-                lse.fill_(-torch.inf)
+            for statistic in lse, operands.max_scores:
+                if statistic is not None:
+                    statistic.fill_(-torch.inf)
             if len(bounds := self._query_bounds(operands.qo_indptr)) == 1:
                 return
             visible = self._count_visible(operands, bounds, sum(c.lengths for c in caches))
@@ -154,12 +160,13 @@ class TorchLaunch:
                 if operands.q_scale is not None:
                     q *= operands.q_scale
                 counts = visible[tokens].repeat_interleave(variant.heads, 1)[..., None]
-                values, logs = (
+                values, logs, largest = (
                     part.view(tokens.numel(), variant.heads, -1)
                     for part in self._attend(q, caches, sequences, counts)
                 )
                 if operands.sink is not None:
                     values *= (logs - operands.sink[:, None]).sigmoid().where(logs > -torch.inf, 0)
                 out[tokens.flatten()] = values.to(out.dtype)
-                if lse is not None:
-                    lse[tokens.flatten()] = logs[..., 0]
+                for statistic, found in (lse, logs), (operands.max_scores, largest):
+                    if statistic is not None:
+                        statistic[tokens.flatten()] = found[..., 0]

@@ -40,7 +40,13 @@ def test_each_format_on_peaked_scores(hopper, kv_format):
 
 @pytest.mark.parametrize("splits", [4, 5, 20, 21, 40, 41, 80, 81, 132])
 def test_each_way_to_combine(hopper, splits):
-    case = make_case([(64 if hopper.is_wide else 32) * (splits + 1)], "bf16", heads=3, q_gain=4)
+    """Every 16th token holds an equal share of the output, so each split has some."""
+
+    def plant(q, sequences):
+        q[..., 512:], sequences[0][1::16, 512:] = 3.0, 4.0
+
+    length = (64 if hopper.is_wide else 32) * (splits + 1)
+    case = make_case([length], "bf16", heads=3, q_gain=0.1, edit=plant)
     case.addressing = mla_decode.Contiguous(case.addressing.kv_indptr, len(case.cache.data) - 2)
     hopper.force(partitions=splits)
     assert_exact(hopper(case), case)

@@ -44,7 +44,7 @@ struct Variant {
   Addressing addressing;
   Encoding q, out;
   IndexType kv_extents, kv_indices, extra_extents, extra_indices, qo_indptr, total_lengths;
-  bool causal, has_sink, batch_invariant;
+  bool causal, has_sink, has_max_scores, batch_invariant;
   bool grid_barrier;  // whether splits are combined in the same launch
   int block_n, block_m, warps, stages;
 };
@@ -92,8 +92,9 @@ struct Arguments {
   const void* qo_indptr;
   const void* total_lengths;
   const float* sink;
-  float* lse;   // (total_q / lse_tokens, heads, lse_tokens); may be null
-  u8* scratch;  // see output.cuh
+  float* lse;         // (total_q / lse_tokens, heads, lse_tokens); may be null
+  float* max_scores;  // (total_q, heads)
+  u8* scratch;        // see output.cuh
   float sm_scale;
   float kv_scale;   // of an fp8 cache, unless `sources[0].scales` points to it
   float empty_lse;  // of a row that sees no key

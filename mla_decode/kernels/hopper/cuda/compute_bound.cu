@@ -240,6 +240,7 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
     ring.advance();
   }
 
+  softmax.finish();
   const float value_scale = Scales(args).on_values;
   const int row = own_row();
   float factors[2];

@@ -507,7 +507,9 @@ DEVICE void attend_to_split(const Arguments& args, Shared& s, const Split& split
   Sums acc;
   attend_to_tiles(args, s, role, split, q, at, softmax, acc);
   acc.finish(args);
-  if constexpr (HAS_UNITS) acc.rescale({softmax.correction(0), softmax.correction(1)});
+  softmax.finish();
+  if constexpr (OnlineSoftmax::HAS_REMAINDER)
+    acc.rescale({softmax.correction(0), softmax.correction(1)});
   store_split(args, s, split, softmax, acc);
 }
 

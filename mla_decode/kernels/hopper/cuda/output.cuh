@@ -59,7 +59,8 @@ DEVICE float load_sink(const Arguments& args, u32 row) {
   return V.has_sink ? args.sink[row % V.heads] : 0;
 }
 
-DEVICE void store_lse(const Arguments& args, u32 row, float lse) {
+DEVICE void store_statistics(const Arguments& args, u32 row, float lse, float max_score) {
+  if constexpr (V.has_max_scores) args.max_scores[row] = max_score;
   const int token = row / V.heads, entry = args.lse_tokens.divide(token);
   const int count = args.lse_tokens.value;
   if (args.lse) args.lse[(entry * V.heads + row % V.heads) * count + (token - entry * count)] = lse;
@@ -70,7 +71,9 @@ DEVICE float finish_row(const Arguments& args, int row, float row_max, float row
                         bool reports) {
   const bool empty = row_sum == 0;
   if (reports) {
-    store_lse(args, row, empty ? args.empty_lse : (row_max + fast_log2(row_sum)) * 0.69314718056f);
+    constexpr float LN_2 = 0.69314718056f;
+    store_statistics(args, row, empty ? args.empty_lse : (row_max + fast_log2(row_sum)) * LN_2,
+                     empty ? -infinity() : row_max * LN_2);
   }
   if constexpr (V.has_sink) row_sum += fast_exp2(fmaf(sink, 1.4426950408889634f, -row_max));
   return empty ? 0 : fast_reciprocal(row_sum);
@@ -115,7 +118,7 @@ DEVICE void clear_rows(const Arguments& args, int start, int stop, int stride) {
     for (int half = 0; half < 2; half++) {
       store_run(args.out.at(row), V.out, 256 * half + 8 * lane, {});
     }
-    if (lane == 0) store_lse(args, row, args.empty_lse);
+    if (lane == 0) store_statistics(args, row, args.empty_lse, -infinity());
   }
 }
 

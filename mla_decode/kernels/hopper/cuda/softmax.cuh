@@ -63,7 +63,8 @@ struct OnlineSoftmax {
   static constexpr float FIRST_WEIGHT = 5, LARGEST_WEIGHT = 15;  // as powers of two
   float row_max[2] = {LOWEST, LOWEST};
   float remainder[2] = {};
-  float row_sum[2] = {};  // over this thread's tokens
+  float row_sum[2] = {};                  // over this thread's tokens
+  float own_peaks[2] = {LOWEST, LOWEST};  // of the same, if the call asks for the largest scores
 
   // A quick test, which gives every token the largest unit. Most tiles pass it.
   template <class Units>
@@ -78,6 +79,9 @@ struct OnlineSoftmax {
   // factors on all earlier weights. `units.load()` gives each token's `factor` and its `log2`.
   template <class Units, class Rescale>
   DEVICE void raise_max(const float (&scores)[SCORES], const Units& units, Rescale rescale) {
+    UNROLL
+    for (int r = 0; r < 2 && V.has_max_scores; r++)
+      own_peaks[r] = max(own_peaks[r], own_peak(scores, r));
     if (__builtin_expect(!may_overflow(scores, units), 1)) return;
     const float peaks[2] = {quad_max(own_peak(scores, 0)), quad_max(own_peak(scores, 1))};
     // The logarithm of a row's largest weight, times its unit, if its peak were its max.
@@ -108,9 +112,21 @@ struct OnlineSoftmax {
     rescale(factors);
   }
 
-  // Ends a row: its sum over all tokens, as if `row_max` alone had been subtracted. The accumulator
-  // must be multiplied by `correction` to match.
-  DEVICE float correction(int r) const { return HAS_UNITS ? fast_exp2(remainder[r]) : 1; }
+  // After the last tile. If the call asks for the largest scores, `row_max` becomes the true
+  // maximum, which every later merge then keeps.
+  DEVICE void finish() {
+    UNROLL
+    for (int r = 0; r < 2 && V.has_max_scores; r++) {
+      const float largest = quad_max(own_peaks[r]);
+      remainder[r] += row_max[r] - largest;
+      row_max[r] = largest;
+    }
+  }
+
+  // A finished row's sum over all tokens, as if `row_max` alone had been subtracted. The
+  // accumulator must be multiplied by `correction` to match.
+  static constexpr bool HAS_REMAINDER = HAS_UNITS || V.has_max_scores;
+  DEVICE float correction(int r) const { return HAS_REMAINDER ? fast_exp2(remainder[r]) : 1; }
   DEVICE float total(int r) const { return quad_sum(row_sum[r]) * correction(r); }
 
   // The weights, as the left operands of products that each take 16 tokens.
