@@ -1,6 +1,7 @@
 """`mla-decode bench`: check each shape, then time it beside a pure read of its bytes."""
 
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from .timing import microseconds, read_microseconds
 from .workload import SCORE_KINDS, Case, Workload, progress, within_limits
 
 
-def _measure(
-    case: Case, device: torch.device, backend: str | None, table: TuningTable | None
+def measure_attention(
+    work: Workload, backend: str | None, table: TuningTable | None
 ) -> dict[str, Any]:
-    errors = {}
-    for scores in reversed(SCORE_KINDS):  # flat scores come last, and are timed
-        work = Workload(case, device, scores)
-        errors[scores] = work.error(backend=backend, table=table)
+    """`work` has flat scores, and is the one that is timed. The other kinds are only checked."""
+    case, device, errors = work.case, work.device, {}
+    for scores in SCORE_KINDS:
+        checked = work if scores == "flat" else Workload(case, device, scores)
+        errors[scores] = checked.error(backend=backend, table=table)
+        del checked  # before the next takes its memory
     problem, size = work.problem(backend), work.bytes_read()
     kernel, config = choose(problem, table)
     tuned = table is not None and config in tuned_configs(table, problem)
@@ -65,21 +68,34 @@ def _print_table(rows: list[dict[str, Any]], geomean: dict[str, float], on_gpu: 
         print(f"The {rows[0]['backend']} backend ran on a CPU. These times say nothing of a GPU's.")
 
 
-def bench(
-    cases: list[Case], device: torch.device, backend: str | None, table: TuningTable | None
+def measure_shapes(
+    cases: list[Case], device: torch.device, measure: Callable[[Case], dict[str, Any]]
 ) -> dict[str, Any]:
-    """Prints the results, and returns them as `--json` saves them."""
+    """The results, as `--json` saves them."""
     rows = []
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] batch {case.batch}, length {case.kv_len}")
-        rows.append(_measure(case, device, backend, table))
+        rows.append(measure(case))
     geomean = {
         key: statistics.geometric_mean(row[key] for row in rows)
         for key in ("microseconds", "gb_per_s", "times_read")
     }
-    name, case = describe_device(device).name, cases[0]
-    call = f"{case.kv_format}, {case.addressing}, {case.heads} heads, query length {case.q_len}"
-    print(f"{name}, torch {torch.__version__}: {call}")
-    _print_table(rows, geomean, device.type == "cuda")
-    settings = {key: value for key, value in case._asdict().items() if key not in rows[0]}
-    return {"device": name, **settings, "shapes": rows, "geomean": geomean}
+    settings = {key: value for key, value in cases[0]._asdict().items() if key not in rows[0]}
+    return {"device": describe_device(device).name, **settings, "shapes": rows, "geomean": geomean}
+
+
+def print_heading(results: dict[str, Any], more: str = "") -> None:
+    call = "{kv_format}, {addressing}, {heads} heads, query length {q_len}".format_map(results)
+    print(f"{results['device']}, torch {torch.__version__}: {call}{more}")
+
+
+def bench(
+    cases: list[Case], device: torch.device, backend: str | None, table: TuningTable | None
+) -> dict[str, Any]:
+    """Prints the results, and returns them."""
+    results = measure_shapes(
+        cases, device, lambda case: measure_attention(Workload(case, device), backend, table)
+    )
+    print_heading(results)
+    _print_table(results["shapes"], results["geomean"], device.type == "cuda")
+    return results

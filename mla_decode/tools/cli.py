@@ -14,12 +14,15 @@ from ..core.device import default_device
 from ..leaderboard.bundle import bundle
 from ..leaderboard.bundle.contents import kernels_of_backend
 from ..leaderboard.bundle.rows import tuned_rows
+from ..leaderboard.inputs import BENCHMARK_SHAPES
 from ..leaderboard.task import TASK_FORMATS
 from ..runtime.registry import BACKENDS
 from ..runtime.table_file import TuningTable
 from .bench import bench
 from .case_flags import add_case_flags, add_shape_flag, cases_of
 from .info import info
+from .models import INDEXERS
+from .step import STEP_SHAPES, add_step_flags, bench_step, indexer_of
 from .tune import tune
 from .validate import suites, validate
 from .values import STDOUT, count, output_path, word, write_output
@@ -48,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (informing, benching, tuning):
         add_shape_flag(command, "4x1k" if command is informing else "the leaderboard's eight")
         add_case_flags(command)
+    add_step_flags(benching)
     bundling.add_argument("--format", type=word, choices=TASK_FORMATS, help="default: fp8")
     for command in (informing, benching, bundling):
         command.add_argument("--backend", type=word, choices=BACKENDS, help="default: the best")
@@ -102,11 +106,17 @@ def _info(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    device = default_device()
-    cases = cases_of(options, options.shape or default_shapes(device), device)
+    device, indexer = default_device(), indexer_of(options)
+    shapes = options.shape or default_shapes(device, STEP_SHAPES if indexer else BENCHMARK_SHAPES)
+    cases = cases_of(options, shapes, device)
     table = _load_table(options.table, options.json)
     with contextlib.redirect_stdout(sys.stderr if options.json == STDOUT else sys.stdout):
-        results = bench(cases, device, options.backend, table)
+        if indexer is None:
+            results = bench(cases, device, options.backend, table)
+            if options.model in INDEXERS:
+                progress("That is attention alone. --step adds the indexer's scores and top-k.")
+        else:
+            results = bench_step(cases, device, indexer, options.backend, table)
     if options.json is not None:
         write_output(options.json, json.dumps(results, indent=1) + "\n")
     return 0 if all(row["correct"] for row in results["shapes"]) else 1

@@ -1,6 +1,6 @@
 """The decode calls of some models, as fields of a `Case`. Heads are those of the whole model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 _SPARSE = {"addressing": "topk", "topk": 2048}
 
@@ -15,6 +15,24 @@ MODELS: dict[str, dict[str, Any]] = {
         "extra_format": "v4", "extra_topk": 512, "sink": True,
     },
 }  # fmt: skip
+
+
+class Indexer(NamedTuple):
+    """A sparse model's. Every rank scores with all its heads."""
+
+    heads: int
+    key_format: str = "fp8"
+    pool: int = 1  # cached tokens that share one key, and are selected together
+    compression: int = 1  # tokens in each entry of a second cache, from which it then selects
+
+
+# As the defaults of transformers' configurations have them.
+INDEXERS = {
+    "deepseek-v3.2": Indexer(64),
+    "glm-5": Indexer(32),
+    "glm-5.3-flash": Indexer(32, pool=16),
+    "deepseek-v4-flash": Indexer(64, compression=4),
+}
 
 
 def model_fields(name: str, ranks: int) -> dict[str, Any]:

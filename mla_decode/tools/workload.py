@@ -69,11 +69,13 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def default_shapes(device: torch.device) -> list[tuple[int, int]]:
+def default_shapes(
+    device: torch.device, shapes: list[tuple[int, int]] = BENCHMARK_SHAPES
+) -> list[tuple[int, int]]:
     if device.type == "cuda":
-        return BENCHMARK_SHAPES
+        return shapes
     progress("No GPU: running only the shapes that a CPU finishes within a minute.")
-    return [(batch, kv_len) for batch, kv_len in BENCHMARK_SHAPES if batch * kv_len <= 2**15]
+    return [(batch, kv_len) for batch, kv_len in shapes if batch * kv_len <= 2**15]
 
 
 def check_size(case: Case, device: torch.device) -> None:
@@ -121,6 +123,7 @@ class Workload:
         if scores == "sink":
             self.q[..., -32:] = 2
         self.addressing: Any
+        self.tables: list[torch.Tensor] = []  # under top-k, the pages of each cache's sequences
         self.cache, self.addressing = self._lay_out(self.format, case.topk, scores == "sink")
         if case.extra_format is not None:
             if case.addressing != "topk":
@@ -134,9 +137,9 @@ class Workload:
                 torch.arange(case.batch + 1, device=device).int() * case.q_len
             )
 
-    def _normal(self, *shape: int) -> torch.Tensor:
+    def _normal(self, *shape: int, width: int | None = None) -> torch.Tensor:
         options = {"dtype": torch.bfloat16, "device": self.device, "generator": self._generator}
-        return torch.randn((*shape, self.width), **options)  # type: ignore[call-overload]
+        return torch.randn((*shape, width or self.width), **options)  # type: ignore[call-overload]
 
     def _draw_lengths(self) -> torch.Tensor:
         spread = torch.randn(self.case.batch, generator=torch.Generator().manual_seed(0))
@@ -170,6 +173,7 @@ class Workload:
             table = pages[(indptr[:-1, None] + columns).clamp(max=len(pages) - 1)]
             addressing = BlockTable(table.where(columns < counts[:, None], 0), lengths)
             if case.addressing == "topk":
+                self.tables.append(table)
                 addressing = self._select(table, topk)
         return make_cache(values, kv_format), addressing
 

@@ -56,7 +56,10 @@ def drop_empty_rows(layer: Any) -> None:
 
 def as_pages(rows: torch.Tensor) -> indexer.IndexCache:
     """Each key is a page, so that one kernel serves every length."""
-    return indexer.IndexCache(rows.flatten(0, 1)[:, None, :_FP8_KEY_BYTES])
+    pages = rows.flatten(0, 1)[:, None]
+    if rows.dtype != torch.uint8:
+        return indexer.IndexCache(pages)
+    return indexer.IndexCache(pages[..., :_FP8_KEY_BYTES], layout="rows")
 
 
 def every_key(rows: torch.Tensor, count: int) -> BlockTable:
@@ -70,8 +73,8 @@ def encode(keys: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """From (batch, count, 128) keys to their rows."""
     if dtype != torch.uint8:
         return keys.to(dtype)
-    pages = indexer.quantize(keys.detach().contiguous().view(-1, 1, INDEX_WIDTH)).data
-    rows = pages.view(*keys.shape[:2], _FP8_KEY_BYTES)
+    pages = indexer.quantize(keys.detach().contiguous().view(-1, 1, INDEX_WIDTH), layout="rows")
+    rows = pages.data.view(*keys.shape[:2], _FP8_KEY_BYTES)
     return torch.nn.functional.pad(rows, (0, _FP8_ROW_BYTES - _FP8_KEY_BYTES))
 
 
