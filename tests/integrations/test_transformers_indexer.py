@@ -380,7 +380,8 @@ def test_enable_compiles_all_that_steps_of_one_token_launch(cache_format, monkey
         generate(model, dict(input_ids=tokens(0, 5, batch)))
 
     def binary(call):
-        return launch.scoring_binary(scoring.describe_operands(scoring.gather_operands(*call))[0])
+        problem, _ = scoring.describe_operands(scoring.gather_operands(*call), call[2].layout)
+        return launch.scoring_binary(problem)
 
     assert len(examples) == 1 and len(scored) == 2 * (STEPS - 1)
     assert {binary(call) for call in scored} == {binary(*examples)} and writes == warmed_writes
