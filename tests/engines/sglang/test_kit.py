@@ -1,23 +1,21 @@
-"""The attention test kit that SGLang ships, on our backend. The kit mocks the model runner."""
+"""The attention test kit that SGLang ships, on our dense backend. It mocks the model runner."""
 
 import argparse
 import dataclasses
 import logging
 import subprocess
 import sys
-import unittest
 from pathlib import Path
 
 import pytest
 import sglang
 import torch
+from common import DEVICE, NAME, NeverSkip, decodes, relative_error
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 from sglang.test.kits.attention_unittest.attention_methods import mla_attention as kit
 from sglang.test.kits.attention_unittest.runner_modes import (
@@ -28,63 +26,9 @@ from sglang.test.kits.attention_unittest.runner_modes import (
 import mla_decode
 from mla_decode.integrations import announce
 
-NAME = "mla_decode"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = dict(kv_lora_rank=512, qk_rope_head_dim=64, device=DEVICE)
 DECODE = kit.MLAAttentionCase("decode", NAME, ForwardMode.DECODE, 16, 16, (14, 15, 40))
 VERIFY = kit.MLAAttentionCase("verify", NAME, ForwardMode.TARGET_VERIFY, 4, 16, (14, 33), (3, 3))
-
-
-class NeverSkip:
-    """The kit skips a case whose backend fails to load."""
-
-    def __getattr__(self, name):
-        return getattr(unittest.TestCase(), name)
-
-    def skipTest(self, reason):
-        pytest.fail(reason)
-
-
-@pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    """The names and keywords of our calls, on one rank with the plugins loaded."""
-
-    def spy(name):
-        function = getattr(mla_decode, name)
-
-        def record(*arguments, **options):
-            made.append((name, options))
-            return function(*arguments, **options)
-
-        monkeypatch.setattr(mla_decode, name, record)
-
-    made = []
-    spy("warmup"), spy("decode")
-    load_plugins()
-    with get_parallel().override(attn_dcp_size=1, attn_dcp_rank=0):
-        yield made
-
-
-@pytest.fixture
-def configure(monkeypatch):
-    """Set server arguments, over those that the kit's runner sets."""
-
-    def set_arguments(**changes):
-        kind = type(get_context())
-        override = kind.override_server_args
-        monkeypatch.setattr(
-            kind, "override_server_args", lambda self, **given: override(self, **given | changes)
-        )
-
-    return set_arguments
-
-
-def decodes(calls):
-    return [options for name, options in calls if name == "decode"]
-
-
-def relative_error(result, expected):
-    return float((result - expected).float().norm() / expected.float().norm())
 
 
 @pytest.mark.parametrize("case", kit.make_mla_cases(NAME), ids=lambda case: case.name)
@@ -109,8 +53,8 @@ def test_the_kits_verification(run, topk, calls, configure):
     run(NeverSkip(), VERIFY, topk=topk, **SHAPE)
 
     assert bool(decodes(calls)) == (topk == 1)  # a tree stays on SGLang's kernel
-    assert calls[0][0] == "warmup" and calls[0][1]["max_q_len"] == (3 if topk == 1 else 1)
-    assert len({options["qo_indptr"].dtype for _, options in calls}) == 1  # as warmed up
+    assert calls[0].name == "warmup" and calls[0].options["max_q_len"] == (3 if topk == 1 else 1)
+    assert len({call.options["qo_indptr"].dtype for call in calls}) == 1  # as warmed up
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
@@ -149,7 +93,7 @@ def test_the_new_token_is_written_and_a_checkpoints_scale_applied(fp8):
 def test_deterministic_inference_is_batch_invariant(calls, configure):
     configure(enable_deterministic_inference=True)
     kit.run_mla_attention_case(NeverSkip(), DECODE, **SHAPE)
-    assert [options["batch_invariant"] for _, options in calls] == [True, True]
+    assert [call.options["batch_invariant"] for call in calls] == [True, True]
 
 
 def make_sparse(runner):
@@ -215,6 +159,8 @@ from sglang.srt.plugins import load_plugins
 load_plugins()
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 assert "mla_decode" in ATTENTION_BACKENDS
-assert "mla_decode.integrations.sglang.backend" not in sys.modules
+loaded = {name for name in sys.modules if name.startswith("mla_decode.integrations.sglang.")}
+assert loaded == {"mla_decode.integrations.sglang.plugin"}, loaded
+assert "sglang.srt.layers.attention.dsa_backend" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)

@@ -24,7 +24,8 @@ def _refusal(runner: Any) -> str | None:
         flag = "; set --speculative-draft-attention-backend" if runner.is_draft_worker else ""
         return f"a model without multi-head latent attention{flag}"
     if is_deepseek_dsa(model.hf_config):
-        return "sparse attention, whose kernels SGLang takes from a closed list"
+        # `arguments.py` sends a sparse target elsewhere, so this is a draft, or that did not run.
+        return "sparse attention here: select it for the target model, with --attention-backend"
     if runner.sliding_window_size is not None:
         return "a sliding window"
     if runner.dtype not in (torch.bfloat16, torch.float16):
