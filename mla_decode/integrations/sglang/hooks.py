@@ -7,8 +7,6 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from mla_decode import deep_gemm
-
 from . import scores
 from .sparse import SparseBackend
 
@@ -19,12 +17,6 @@ _ATTENTION = {
     "sglang.kernels.ops.attention.flash_mla_sm120._validate_flashinfer_sparse_mla_backend": (
         lambda **_: False
     ),
-}
-_RESOLVE = "sglang.srt.layers.attention.dsa.utils.resolve_"
-_SCORES = {
-    f"{_RESOLVE}fp8_mqa_logits_fn": lambda: deep_gemm.fp8_mqa_logits,
-    f"{_RESOLVE}fp8_paged_mqa_logits_fn": lambda: deep_gemm.fp8_paged_mqa_logits,
-    f"{_RESOLVE}paged_mqa_logits_metadata_fn": lambda: deep_gemm.get_paged_mqa_logits_metadata,
 }
 
 
@@ -45,5 +37,6 @@ def _replace(target: str, replacement: Callable[..., Any]) -> None:
 
 
 def install() -> None:
-    for target, replacement in (_ATTENTION | (_SCORES if scores.are_ours() else {})).items():
+    replacements = _ATTENTION | (scores.REPLACEMENTS if scores.are_ours() else {})
+    for target, replacement in replacements.items():
         _replace(target, replacement)

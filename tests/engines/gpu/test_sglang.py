@@ -1,11 +1,24 @@
 """An SGLang server on a GPU. transformers in fp32 scores its log-probabilities."""
 
+import re
+
+import pytest
 import torch
 from checkpoints import CANDIDATES
 from processes import assert_announced
 from servers import serving
 
 LIMIT = 1.25  # our mean error, over that of the backend whose decode kernel we replace
+OURS = ["--attention-backend", "mla_decode"]
+FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
+# SGLang gives an MTP layer experts, which the checkpoint lacks. So the drafts are mostly wrong.
+MTP = ["--speculative-algorithm", "EAGLE", "--speculative-draft-load-format", "dummy"]
+# With these the sparse path needs neither DeepGEMM nor FlashAttention's dense prefill.
+OUR_KERNELS_ALONE = dict(
+    SGLANG_ENABLE_JIT_DEEPGEMM="0", SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD="0"
+)
+# In vLLM, the sparse checkpoint errs by 0.05 with an fp8 cache, and by 0.13 with a planted fault.
+SPARSE_FP8_LIMIT = 0.07
 
 
 def complete(server, prompt, max_tokens):
@@ -21,23 +34,50 @@ def complete(server, prompt, max_tokens):
     )
 
 
-def test_a_server_is_as_accurate_as_with_sglangs_triton_backend(checkpoint_of, tmp_path):
-    checkpoint = checkpoint_of("dense")
+def start(checkpoint, flags, log, **environment):
+    command = ["-m", "sglang.launch_server", "--model-path", checkpoint.folder, *flags]
+    command += ["--skip-tokenizer-init", "--sampling-backend", "pytorch"]
+    command += ["--grammar-backend", "none", "--disable-prefill-cuda-graph"]
+    command += ["--max-running-requests", 32, "--cuda-graph-max-bs-decode", 32]
+    # The count of tokens sizes the cache, as two servers may share the GPU.
+    command += ["--max-total-tokens", 65536, "--mem-fraction-static", 0.99]
+    return serving(command, {"SGLANG_HOST_IP": "127.0.0.1", **environment}, log)
 
-    def start(backend):
-        command = ["-m", "sglang.launch_server", "--model-path", checkpoint.folder]
-        command += ["--attention-backend", backend]
-        command += ["--skip-tokenizer-init", "--sampling-backend", "pytorch"]
-        command += ["--grammar-backend", "none", "--disable-prefill-cuda-graph"]
-        command += ["--max-running-requests", 32, "--cuda-graph-max-bs-decode", 32]
-        # The count of tokens sizes the cache, as the two servers share the GPU.
-        command += ["--max-total-tokens", 65536, "--mem-fraction-static", 0.99]
-        return serving(command, {"SGLANG_HOST_IP": "127.0.0.1"}, tmp_path / f"{backend}.log")
 
-    with start("mla_decode") as ours, start("triton") as peer:
+def mean_error(checkpoint, answers):
+    return torch.cat(list(map(checkpoint.errors, answers))).mean()
+
+
+@pytest.mark.parametrize(
+    ("model", "peers_backend", "flags"),
+    [("dense", "triton", []), ("sparse", "dsa", []), ("sparse", "dsa", FP8 + MTP)],
+    ids=["dense", "sparse-bf16", "sparse-fp8-mtp"],
+)
+def test_a_server_is_as_accurate_as_with_sglangs_backend(
+    model, peers_backend, flags, checkpoint_of, tmp_path
+):
+    checkpoint, peers_flags = checkpoint_of(model), ["--attention-backend", peers_backend]
+    with (
+        start(checkpoint, OURS + flags, tmp_path / "ours.log") as ours,
+        start(checkpoint, peers_flags + flags, tmp_path / "peer.log") as peer,
+    ):
         answers = [server.answer_many(complete) for server in (ours, peer)]
 
-    our_error, peer_error = (torch.cat(list(map(checkpoint.errors, a))).mean() for a in answers)
+    our_error, peer_error = (mean_error(checkpoint, given) for given in answers)
     print(f"\nSGLang: error {our_error:.4f}, and {peer_error:.4f} on its own backend")
     assert our_error < LIMIT * peer_error
     assert_announced(ours.log.read_text())
+    assert "decodes with kernels" not in peer.log.read_text()
+
+
+@pytest.mark.parametrize("flags", [FP8, FP8 + MTP], ids=["fp8", "fp8-mtp"])
+def test_a_sparse_server_does_without_deep_gemm(flags, checkpoint_of, tmp_path):
+    checkpoint = checkpoint_of("sparse")
+    with start(checkpoint, OURS + flags, tmp_path / "ours.log", **OUR_KERNELS_ALONE) as server:
+        answers = server.answer_many(complete)
+
+    error, log = mean_error(checkpoint, answers), server.log.read_text()
+    print(f"\nSGLang without DeepGEMM: error {error:.4f}")
+    assert error < SPARSE_FP8_LIMIT
+    assert_announced(log)
+    assert re.search("decodes with kernels: .*indexer", log)

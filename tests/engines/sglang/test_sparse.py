@@ -34,10 +34,11 @@ from sglang.test.kits.attention_unittest.attention_methods.dense_attention impor
 import mla_decode
 from mla_decode import deep_gemm, indexer
 from mla_decode.integrations import announce
-from mla_decode.integrations.sglang import hooks, sparse
+from mla_decode.integrations.sglang import hooks, scores, sparse
 
 HEADS, PAGE, CONTEXT, TOP_K, INDEX_HEADS = 4, 64, 256, 128, 32
 LIMIT = 5e-3  # against float64 on what the cache holds
+HOOKED = [*hooks._ATTENTION, *scores.REPLACEMENTS]
 STEPS = {  # the mode, each request's cached tokens, and its new ones
     "decode": (ForwardMode.DECODE, (0, 127, 200), ()),
     "verify": (ForwardMode.TARGET_VERIFY, (5, 126, 190), (3, 3, 3)),
@@ -51,7 +52,7 @@ caches = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.fixture(autouse=True)
 def fresh_worker(monkeypatch):
     """Hooks last for a worker's life. Here they last for one test."""
-    originals = {pkgutil.resolve_name(target) for target in hooks._ATTENTION | hooks._SCORES}
+    originals = {pkgutil.resolve_name(target) for target in HOOKED}
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(("sglang.", "mla_decode.integrations.")):
             for original in originals:
@@ -258,6 +259,21 @@ def test_a_draft_models_backends_are_ours(fp8, calls):
     assert len(decodes(calls)) == 3
 
 
+def test_a_draft_models_graph_buffers_follow_the_batch(calls):
+    """Its steps share metadata, which SGLang copies into each one's buffers."""
+    worker = Worker()
+    drafts = DraftBackendFactory(worker.runner, 1, 3).create_decode_backend()
+    drafts.init_cuda_graph_state(max_bs=3, max_num_tokens=3)
+    for prefixes, in_capture in ((1, 1, 1), True), ((150, 3, 64), False):
+        worker.schedule(prefixes)
+        drafts.init_forward_metadata_out_graph(worker.batch, in_capture=in_capture)
+        for backend in drafts.attn_backends:
+            worker.check_step(backend)
+
+    buffers = [call.arguments[2].lengths.data_ptr() for call in decodes(calls)]
+    assert buffers[:2] == buffers[2:]
+
+
 @steps
 def test_an_unfused_top_k_gives_positions(step):
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
@@ -283,7 +299,7 @@ def test_q_and_the_metadata_may_differ_in_their_padding(rows):
 
     assert out.shape == (rows, HEADS, 512) and not out[3:].any()
     if rows:
-        expected = worker.attend(q, selected, worker.layer.scaling)
+        expected = worker.attend(q[:3], selected, worker.layer.scaling)
         assert relative_error(out[1:3], expected[1:]) < LIMIT  # the first has no key cached
 
 
@@ -387,7 +403,7 @@ def test_sglangs_indexer_selects_by_our_scores(step, configure, monkeypatch):
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         worker = Worker(step)
         pages = worker.pool.get_index_k_with_scale_buffer(0)
-        cache = indexer.quantize(normal(len(pages), PAGE, 128))
+        cache = indexer.quantize(normal(len(pages), PAGE, 128), layout="rows")
         pages.copy_(cache.data.flatten(1))
         q = normal(len(worker.seen), INDEX_HEADS, 128).to(torch.float8_e4m3fn)
         weights = torch.randn(len(q), INDEX_HEADS, 1, device=DEVICE)
@@ -397,9 +413,9 @@ def test_sglangs_indexer_selects_by_our_scores(step, configure, monkeypatch):
     keys = codes.view(torch.float8_e4m3fn).double().reshape(-1, 128)
     keys *= scales.view(torch.float32).reshape(-1, 1)
     for row, slots in enumerate(worker.seen):
-        scores = (weights[row] * (q[row].double() @ keys[slots].T).relu()).sum(0)
-        chosen = scores[positions[row][positions[row] >= 0]].sort(descending=True).values
-        assert relative_error(chosen, scores.topk(min(len(slots), TOP_K)).values) < 1e-3
+        expected = (weights[row] * (q[row].double() @ keys[slots].T).relu()).sum(0)
+        chosen = expected[positions[row][positions[row] >= 0]].sort(descending=True).values
+        assert relative_error(chosen, expected.topk(min(len(slots), TOP_K)).values) < 1e-3
     assert scored and all(kind in warmed for kind in scored)
 
 
@@ -451,7 +467,7 @@ def test_a_renamed_method_is_an_error(monkeypatch):
         Worker()
 
 
-@pytest.mark.parametrize("target", hooks._ATTENTION | hooks._SCORES, ids=lambda x: x.split(".")[-1])
+@pytest.mark.parametrize("target", HOOKED, ids=lambda x: x.split(".")[-1])
 def test_a_hook_that_cannot_be_set_is_an_error(target, monkeypatch):
     HookRegistry._patched.add(target)  # as by another plugin
     with pytest.raises(RuntimeError, match=f"could not replace {target}"):
