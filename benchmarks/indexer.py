@@ -1,6 +1,7 @@
 """The indexer's scores in a CUDA graph over many layers, beside DeepGEMM and a pure read.
 
 All entrants get the same fp8 inputs, and none cleans the columns that a token does not see.
+The defaults are the cases for which we have a target on an H100. The last lines list any misses.
 """
 
 import argparse
@@ -22,11 +23,13 @@ from mla_decode.kernels.indexer.launch import ScoreLaunch, default_tiling
 from mla_decode.kernels.triton_compat import compile_together
 from mla_decode.reference import relative_error
 from mla_decode.tools.read_floor import readers
+from mla_decode.tools.step_workload import SCORE_LIMIT
 
 from .graph import replay_microseconds
 
 _PAGE_SIZE, _KEY_BYTES = 64, 132
 _PREFILL_ROWS, _PREFILL_KEYS = 4096, 32 * 1024
+_DECODE_TARGET, _PREFILL_TARGET = 1.05, 1.3  # times DeepGEMM's time
 Call = Callable[[], torch.Tensor]
 
 
@@ -55,10 +58,8 @@ def _queries(total_q: int, heads: int) -> tuple[torch.Tensor, torch.Tensor]:
 @functools.cache
 def _pool() -> indexer.IndexCache:
     """2.2 GB of pages, which two layers of the largest case fill."""
-    return indexer.IndexCache(
-        indexer.quantize(_normal(2**10, _PAGE_SIZE, 1, 128)).data.repeat(2**8, 1, 1, 1),
-        layout="rows",
-    )
+    pages = indexer.quantize(_normal(2**10, _PAGE_SIZE, 1, 128), layout="rows")
+    return indexer.IndexCache(pages.data.repeat(2**8, 1, 1, 1), layout="rows")
 
 
 def decode_layers(batch: int, length: int, heads: int, q_len: int) -> list[Layer]:
@@ -132,13 +133,17 @@ def _varied_call(launch: ScoreLaunch, layer: Layer) -> Call:
 
 
 def _error(call: Call, layer: Layer) -> float:
-    """Of the last query token, which sees every key."""
+    """Of the last sequence's query tokens, or of the prompt's last eight."""
     q, weights, cache, where = layer
     if isinstance(where, BlockTable):
-        last: Any = BlockTable(where.table[-1:], where.lengths[-1:, -1])
+        rows = where.lengths.shape[1]
+        last: Any = BlockTable(where.table[-1:], where.lengths[-1:])
     else:
-        last = indexer.Spans(where.starts[-1:], where.ends[-1:])
-    return relative_error(call()[-1:], indexer.reference_scores(q[-1:], weights[-1:], cache, last))
+        rows = 8
+        last = indexer.Spans(where.starts[-rows:], where.ends[-rows:])
+    expected = indexer.reference_scores(q[-rows:], weights[-rows:], cache, last)
+    seen = expected > -torch.inf
+    return relative_error(call()[-rows:][seen], expected[seen])
 
 
 def measure(
@@ -208,9 +213,12 @@ def main(flags: argparse.Namespace) -> None:
     print(f"\n| Heads x tokens, batch/length; µs | {' | '.join(names)} | Over DeepGEMM |")
     print("|---" * (len(names) + 2) + "|")
     worst: dict[str, torch.Tensor] = {}
+    misses = []
     for label, layers in cases.items():
         times, errors = measure(layers, deep_gemm, flags.vary)
+        target = _PREFILL_TARGET
         if isinstance(where := layers[0].addressing, BlockTable):
+            target = _DECODE_TARGET
             size = where.table.numel() * _PAGE_SIZE * _KEY_BYTES
             times["Read"] = _read_microseconds(size, len(layers))
         for entrant, error in errors.items():  # torch's maximum keeps a NaN
@@ -218,9 +226,16 @@ def main(flags: argparse.Namespace) -> None:
         cells = [f"{times[n]:.1f}" if n in times else "" for n in names]
         ratio = f"{times['mla_decode'] / times['DeepGEMM']:.2f}" if deep_gemm else ""
         print(f"| {label} | {' | '.join(cells)} | {ratio} |", flush=True)
+        if deep_gemm and times["mla_decode"] > target * times["DeepGEMM"]:
+            misses.append(f"{label}: {ratio} times DeepGEMM's time, over {target}")
+        if not errors["mla_decode"] < SCORE_LIMIT:
+            misses.append(f"{label}: an error of {errors['mla_decode']:.1e}, over {SCORE_LIMIT}")
     print(
         f"| Worst error | {' | '.join(f'{worst[n]:.1e}' if n in worst else '' for n in names)} | |"
     )
+    print(f"\n{len(cases)} cases; targets missed: {len(misses)}", *misses, sep="\n- ")
+    if deep_gemm is None:
+        print("DeepGEMM did not run, so only the errors were judged.")
 
 
 if __name__ == "__main__":
