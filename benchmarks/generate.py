@@ -2,7 +2,8 @@
 
 python -m benchmarks.generate
 
-The model is a few dense layers of DeepSeek-V3's size, with random weights in bf16.
+The model is a few dense layers of DeepSeek-V3's size, with random weights in bf16. With --sparse
+they are DeepSeek-V3.2's, which add an indexer.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from mla_decode.integrations.transformers import disable, enable
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SETTLING_STEPS = 4  # not timed
+SPARSE_CHUNK = 256  # a stock indexer holds an fp32 product for each head, query and key of a prompt
 
 
 class Run(NamedTuple):
@@ -60,6 +62,7 @@ def measure(model: Any, prompt: torch.Tensor, steps: int) -> Run:
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=1 + SETTLING_STEPS + steps,
         do_sample=False,
+        prefill_chunk_size=SPARSE_CHUNK if hasattr(model.config, "index_topk") else None,
         logits_processor=[clock],
     )
     clock.note_peak()
@@ -67,10 +70,11 @@ def measure(model: Any, prompt: torch.Tensor, steps: int) -> Run:
     return Run(statistics.median(gaps), clock.peaks[1], clock.peaks[2], clock.logits[1])
 
 
-def build_model(layers: int, heads: int) -> Any:
+def build_model(layers: int, heads: int, sparse: bool) -> Any:
     """With fewer heads than the real 128, the other widths shrink in proportion."""
-    real = transformers.DeepseekV3Config()
-    config = transformers.DeepseekV3Config(
+    kind = transformers.DeepseekV32Config if sparse else transformers.DeepseekV3Config
+    real = kind()
+    config = kind(
         num_hidden_layers=layers,
         first_k_dense_replace=layers,
         num_attention_heads=heads,
@@ -93,11 +97,12 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["bf16", "fp8"])
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--no-cudnn", action="store_true", help="keep sdpa off cuDNN")
+    parser.add_argument("--sparse", action="store_true", help="use DeepSeek-V3.2's layers")
     options = parser.parse_args()
 
     torch.backends.cuda.enable_cudnn_sdp(not options.no_cudnn)
     torch.manual_seed(0)
-    model = build_model(options.layers, options.heads)
+    model = build_model(options.layers, options.heads, options.sparse)
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
     weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**30
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
