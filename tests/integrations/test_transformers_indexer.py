@@ -186,9 +186,11 @@ def test_autocast(scored):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_compiled_layer(scored):
+@pytest.mark.parametrize("part", ["", "self_attn.indexer"])
+@pytest.mark.slow
+def test_a_compiled_layer_or_indexer(part, scored):
     model, _ = twins("fp16")
-    model.model.layers[0].compile(backend="eager")
+    model.model.layers[0].get_submodule(part).compile(backend="eager")
     result = generate(model, prompts(), max_new_tokens=3)
     with torch.compiler.set_stance("force_eager"):
         assert error_of(model, prompts(), result) < 3e-3 and len(scored) == 2
@@ -213,7 +215,7 @@ def rebuilt(cache):
 
 
 @pytest.mark.parametrize("cache_format", LIMITS)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_random_uses_of_a_cache(seed, cache_format, scored):
     """Each stock cache has a twin of ours, and all that is done to one is done to the other."""
     models, choose = twins(cache_format), random.Random(seed)
@@ -355,6 +357,7 @@ def test_keys_of_another_width_stay_as_they_are(scored):
     DEVICE == "cpu" and not os.environ.get("TRITON_INTERPRET"), reason="needs Triton to run"
 )
 @pytest.mark.parametrize("cache_format", LIMITS)
+@pytest.mark.slow
 def test_the_kernels_read_and_write_our_rows(cache_format, monkeypatch):
     ours, stock = twins(cache_format)
     for module, name in (indexer, "scores"), (caches, "write_cache"):

@@ -105,6 +105,7 @@ class Deferred(Tensor):
         return self
 
     @classmethod
+    @torch.compiler.disable  # the indexer alone may have been compiled
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:

@@ -65,6 +65,7 @@ class Indexing:
         names = [name for name in _UPDATES if hasattr(self._cache, name)]
         return {name: functools.partial(self._update, getattr(self._cache, name)) for name in names}
 
+    @torch.compiler.disable  # the indexer alone may have been compiled
     def _update(
         self, update: Any, keys: torch.Tensor, layer_idx: int, *rest: Any, **keywords: Any
     ) -> torch.Tensor:
