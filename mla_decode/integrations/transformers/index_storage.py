@@ -69,7 +69,7 @@ def every_key(rows: torch.Tensor, count: int) -> BlockTable:
     return BlockTable(table, table.new_full((batch, count), length))
 
 
-def encode(keys: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def to_rows(keys: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """From (batch, count, 128) keys to their rows."""
     if dtype != torch.uint8:
         return keys.to(dtype)
@@ -78,7 +78,7 @@ def encode(keys: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.nn.functional.pad(rows, (0, _FP8_ROW_BYTES - _FP8_KEY_BYTES))
 
 
-def decode(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def to_keys(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if rows.dtype != torch.uint8:
         return rows.to(dtype)
     codes = rows[..., :INDEX_WIDTH].view(describe_device(rows.device).fp8_dtype)

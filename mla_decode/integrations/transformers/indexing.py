@@ -49,7 +49,7 @@ def index_heads(layer: Any) -> int | None:
 
 def warm_up_scores(heads: int, like: torch.Tensor, cache_format: str) -> None:
     keys = like.new_zeros(2, 2, INDEX_WIDTH)
-    rows = storage.encode(keys, storage.index_dtype(cache_format, like.dtype))
+    rows = storage.to_rows(keys, storage.index_dtype(cache_format, like.dtype))
     q = like.new_zeros(2, 1, heads, INDEX_WIDTH)
     indexer.warmup(*_operands(rows, like.dtype, q, q[..., 0].float()))
 
@@ -87,9 +87,9 @@ class Indexing:
         if not storage.can_score(past):
             return append(keys)
         with torch.autocast(keys.device.type, enabled=False):  # or its `cat` refuses fp16 rows
-            rows = append(storage.encode(keys, past.dtype))
+            rows = append(storage.to_rows(keys, past.dtype))
         return Trace(
-            keys=functools.partial(storage.decode, rows, keys.dtype),
+            keys=functools.partial(storage.to_keys, rows, keys.dtype),
             shape=(*rows.shape[:2], INDEX_WIDTH),
             dtype=keys.dtype,
             device=rows.device,
@@ -103,4 +103,4 @@ class Indexing:
             if trace.was_scored and not trace.was_read and storage.stored_rows(layer) is keys:
                 cache_format = self._cache_format or default_format(keys.dtype)
                 dtype = storage.index_dtype(cache_format, keys.dtype)
-                storage.store_rows(layer, storage.encode(keys, dtype))
+                storage.store_rows(layer, storage.to_rows(keys, dtype))
