@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "builtins.h"
 
@@ -76,6 +77,14 @@ template <class T>
 void pin_registers(T&) {}
 
 // Barriers
+
+inline bool any_at_barrier(u32 number, u32 threads, bool vote) {
+  emulator::Barrier& barrier = emulator::current->block->named_barriers[number];
+  barrier.votes |= vote;
+  if (barrier.arrived + 1 == threads) barrier.last_votes = std::exchange(barrier.votes, false);
+  sync_named(number, threads);
+  return barrier.last_votes;
+}
 
 inline emulator::Barrier& mbarrier_at(u32 address) {
   return emulator::current->block->mbarriers[address];
@@ -294,6 +303,12 @@ inline void store_matrices(u32 row, const u32* pairs) {
   move_matrices(row, pairs, [](const u32& pair, u32& stored) { stored = pair; });
 }
 
+inline void store_matrices_transposed(u32 row, const u32* pairs) {
+  u32 transposed[4];
+  for (int i = 0; i < 4; i++) transposed[i] = transpose_matrix(pairs[i]);
+  store_matrices(row, transposed);
+}
+
 // A warpgroup's products. Each warp reads its operands only when it waits for them.
 
 inline u64 panel_descriptor(u32 address, u32 offset) { return address + offset; }
@@ -322,13 +337,16 @@ void begin_product(float* d, int columns, bool adds, const u32* a_registers, u64
       if (a_registers) {
         unpack_left_operand<TYPE>(left, [&](int lane) { return lanes[lane].a; });
       } else {
-        for (int i = 0; i < 256; i++)
-          left[i / 16][i % 16] = panel_value<TYPE>(a, first_row + i / 16, i % 16);
+        for (int i = 0; i < 256; i++) {  // only the narrow product transposes `a`
+          const int row = first_row + i / 16, k = i % 16;
+          left[i / 16][k] =
+              columns == 16 ? panel_value<TYPE>(a, k, row) : panel_value<TYPE>(a, row, k);
+        }
       }
       for (int column = 0; column < columns; column++) {
         for (int k = 0; k < 16; k++) {
           right[k] =
-              columns == 64 ? panel_value<TYPE>(b, column, k) : panel_value<TYPE>(b, k, column);
+              columns <= 64 ? panel_value<TYPE>(b, column, k) : panel_value<TYPE>(b, k, column);
         }
         add_column(left, right, column, adds, [&](int lane) { return lanes[lane].d; });
       }
@@ -366,4 +384,16 @@ void wgmma_add(float (&d)[32], u64 a, u64 b) {
 template <Encoding TYPE>
 void wgmma_add_wide(float (&d)[128], u64 a, u64 b) {
   begin_product<TYPE>(d, 256, true, nullptr, a, b);
+}
+template <Encoding TYPE>
+void wgmma_start_narrow(float* d, const u32* a, u64 b) {
+  begin_product<TYPE>(d, 16, false, a, 0, b);
+}
+template <Encoding TYPE>
+void wgmma_add_narrow(float* d, const u32* a, u64 b) {
+  begin_product<TYPE>(d, 16, true, a, 0, b);
+}
+template <Encoding TYPE>
+void wgmma_add_narrow(float* d, u64 a, u64 b) {
+  begin_product<TYPE>(d, 16, true, nullptr, a, b);
 }

@@ -29,6 +29,7 @@ struct Barrier {
   int arrived = 0, expected = 0;
   unsigned generation = 0;
   int awaited_bytes = 0;
+  bool votes = false, last_votes = false;
 };
 
 // Asynchronous work is done as late as it may be: when something waits for it.

@@ -22,7 +22,9 @@ class Operands(NamedTuple):
     extra_indices: Any = None
     total_lengths: Any = None
     sink: Any = None
-    max_scores: Any = None  # (total_q, heads) fp32, to hold each row's largest score
+    max_scores: Any = (
+        None  # (total_q, heads) fp32, for each row's largest score. 16-bit caches only.
+    )
     out: Any = None
 
 

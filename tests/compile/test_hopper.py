@@ -19,6 +19,7 @@ CALLS = [
     ("fp8", "paged", {"heads": 128}),
     ("fp8", "contiguous", {"q_dtype": torch.float16, "heads": 12}),
     ("mxfp4", "contiguous", {}),
+    ("mxfp4", "paged", {"batch_invariant": True}),
     ("v3.2", "topk", {}),
     ("v3.2-no-rope", "topk", {}),
     ("v4", "topk", {"extra": "v4"}),

@@ -17,13 +17,16 @@ COMPUTE_BOUND = Tiling(64, 64, 12, 3)
 # The memory-bound kernel's stages, so that an SM has about 64 KB of each format in flight.
 _STAGES = {
     "bf16": 2, "fp16": 2, "fp8": 3, "v3.2": 3, "v3.2-no-rope": 3, "v4": 3, "v4.1-fp8": 3,
-    "mxfp4": 6, "v4.1-fp4": 6,
+    "v4.1-fp4": 6,
 }  # fmt: skip
 TILINGS = {name: (Tiling(16, 16, 12, stages), COMPUTE_BOUND) for name, stages in _STAGES.items()}
+CUDA_MXFP4 = Tiling(64, 16, 12, 3)
+TILINGS["mxfp4"] = CUDA_MXFP4, COMPUTE_BOUND
 GLUON_MXFP4 = Tiling(128, 16, 8, 2)  # the kernel in mxfp4/
 
 # By `block_m`: for an SM to compute a token of a 16-bit cache, of plain fp8, and with block scales.
 _TOKEN_TIMES = {16: (0.016, 0.02, 0.023), 64: (0.027, 0.029, 0.036)}
+_MXFP4_TOKEN_TIME = 0.018  # in its own kernel: estimated from a trial of the bare loop
 _SPLIT_TIMES = {16: 2.5, 64: 4.5}  # to take in Q and store a result
 _START = 3.0  # from the launch to the first tile
 _COMBINE = 2.5  # beyond its bytes
@@ -88,7 +91,8 @@ def _microseconds(kv: CacheFormat, work: Work, choice: Choice, equal: bool) -> f
     if not equal:  # the scheduler leaves partitions empty rather than give them less than an upkeep
         partitions = min(partitions, -(-tiles // upkeep_steps(tiling, work.batch)) + items - 1)
     kind = 2 if kv.sections[0].block else int(kv.scale_place == "cache")
-    token_time = max(_TOKEN_TIMES[tiling.block_m][kind], kv.token_bytes / _SM_BYTES)
+    token_time = _MXFP4_TOKEN_TIME if tiling == CUDA_MXFP4 else _TOKEN_TIMES[tiling.block_m][kind]
+    token_time = max(token_time, kv.token_bytes / _SM_BYTES)
     on_one_sm = token_time * tiling.block_n * -(-tiles // partitions)
     on_all = tiles * tiling.block_n * kv.token_bytes / _MEMORY_BYTES
     time = _START + (on_one_sm**6 + on_all**6) ** (1 / 6)  # the larger, or more if they are close
@@ -136,8 +140,7 @@ def _cheapest(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> Choic
 
 def takes_gluon_mxfp4(variant: Variant) -> bool:
     is_mxfp4 = variant.kv.format.name == "mxfp4"
-    is_plain = variant.extra is None and variant.dtypes.max_scores is None
-    return is_mxfp4 and is_plain and not variant.batch_invariant
+    return is_mxfp4 and variant.extra is None and not variant.batch_invariant
 
 
 def _default_tilings(variant: Variant, rows: int) -> tuple[Tiling, ...]:

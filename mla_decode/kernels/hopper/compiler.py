@@ -17,7 +17,7 @@ _OLDEST_NVRTC = 12, 6  # which is the oldest that torch 2.10 brings
 
 
 class Source(NamedTuple):
-    kernel: str  # "memory_bound" or "compute_bound", which names its file in cuda/
+    kernel: str  # the name of its file in cuda/, such as "memory_bound"
     variant_header: str
 
 

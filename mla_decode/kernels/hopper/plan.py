@@ -6,8 +6,10 @@ from ...problem.describe import Problem
 from ..common.split_kv import count_q_blocks, usable_sms
 from ..interface import Config
 from .arguments import ArgumentPacker, Grid, variant_header
-from .choice import COMPUTE_BOUND, has_equal_lengths
+from .choice import COMPUTE_BOUND, CUDA_MXFP4, has_equal_lengths
 from .compiler import Source
+
+_KERNEL_FILES = {COMPUTE_BOUND: "compute_bound", CUDA_MXFP4: "mxfp4"}
 
 
 class LaunchPlan:
@@ -30,7 +32,7 @@ class LaunchPlan:
         is_wide = tiling == COMPUTE_BOUND
         has_barrier = may_use_barrier and problem.options.prefer_aiter and not is_wide
         header = variant_header(variant, tiling, has_barrier)
-        self.source = Source("compute_bound" if is_wide else "memory_bound", header)
+        self.source = Source(_KERNEL_FILES.get(tiling, "memory_bound"), header)
         self.cooperative = has_barrier and not whole_items
         self.combine_grid: tuple[int, int, int] | None = None
         if not (whole_items or has_barrier):

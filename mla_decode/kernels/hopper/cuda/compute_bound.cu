@@ -6,6 +6,7 @@
 // their products the summers also fill the ring, and widen a narrow cache where it lies. A split's
 // rows of Q pass through the ring ahead of its keys, as if they were one more tile.
 #include "combine.cuh"
+#include "panels.cuh"
 
 static_assert(V.block_n == 64 && V.block_m == 64 && V.warps == 12 && V.stages == 3);
 
@@ -13,9 +14,9 @@ constexpr int SCORER_THREADS = 128, SUMMER_THREADS = 256;
 constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;
 constexpr int SCORER_BARRIER = FIRST_KERNEL_BARRIER, SUMMER_BARRIER = SCORER_BARRIER + 1;
 
-// A *panel* is 64 rows of 64 operands, swizzled. A stage's ninth panel holds any key columns beyond
-// the value's, and then, once those have been scored, the weights.
-constexpr int PANEL_BYTES = 64 * 128, PANELS = V.key_width / 64, WEIGHT_PANEL = 8;
+// A stage's ninth panel holds any key columns beyond the value's, and then, once those have been
+// scored, the weights.
+constexpr int PANELS = V.key_width / 64, WEIGHT_PANEL = 8;
 constexpr int STAGE_BYTES = 9 * PANEL_BYTES;
 // Q's last panel stays in shared memory, and the others are held in registers, 16 columns to a
 // step. But a product can name only enough of the scorer's registers for 31 steps. So if there are
@@ -42,16 +43,6 @@ struct Shared {
   Plan plan;
 };
 __device__ u8 size_of_shared[sizeof(Shared)];  // only so that the host can ask its size
-
-// The offset in a panel of a row's 16-byte chunk.
-DEVICE u32 swizzled(u32 row, u32 chunk) { return 128 * row + 16 * (chunk ^ row % 8); }
-
-// For `load_matrices` and `store_matrices`: this lane's offset in a warp's 16 rows of a panel, for
-// their first 16 columns. XOR with 32 * n gives the nth.
-DEVICE u32 matrix_offset() {
-  const u32 thread = fresh_thread_index();
-  return swizzled(thread % 128 / 32 * 16 + thread % 16, thread / 16 % 2);
-}
 
 // The first of the two rows that this thread has in every product.
 DEVICE int own_row() {

@@ -1,24 +1,15 @@
 // Decode where reading the cache sets the time: blocks of 16 query rows. See docs/hopper.md.
 //
-// A *team* of warps takes a tile of tokens at a time, and a program's teams take tiles in turn. One
-// more warpgroup, the *producer*, copies each team's tiles into that team's ring of stages. Each
-// warp of a team has a *slice* of the columns: 128 of the value's, and 16 of any others. So Q and
-// the accumulator stay in registers, a code is widened once to serve as both key and value, and
+// Two teams take tiles of 16 tokens in turn, as teams.cuh describes, and each has its own ring.
+// Each warp of a team has a *slice* of the columns: 128 of the value's, and 16 of any others. So Q
+// and the accumulator stay in registers, a code is widened once to serve as both key and value, and
 // only the slices' partial scores pass between warps. At the end of a split the teams merge their
 // sums.
-#include "combine.cuh"
+#include "teams.cuh"
 
-static_assert(V.block_n == 16 && V.block_m == 16 && V.warps == 12);
+static_assert(V.block_n == STAGE_TOKENS && RINGS == TEAMS && !IS_MXFP4);
 
-constexpr int SLICES = 4, TEAM_THREADS = 32 * SLICES;
-constexpr int PRODUCER_WARPS = 4, CONSUMER_WARPS = V.warps - PRODUCER_WARPS;
-constexpr int TEAMS = CONSUMER_WARPS / SLICES;
-constexpr int PRODUCERS_PER_TEAM = PRODUCER_WARPS / TEAMS;
-static_assert(PRODUCERS_PER_TEAM <= V.stages,
-              "or a warp could mistake an earlier turn of the ring for its own");
-static_assert(CONSUMER_WARPS == COMBINE_WARPS);
-constexpr int CONSUMER_BARRIER = FIRST_KERNEL_BARRIER, FIRST_TEAM_BARRIER = CONSUMER_BARRIER + 1;
-constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+constexpr int SLICES = TEAM_THREADS / 32;
 
 // A thread holds two pieces of 16 columns of each of its tokens, and 4 columns of any tail.
 constexpr bool HAS_TAIL = V.key_width > VALUE_WIDTH;
@@ -28,18 +19,6 @@ constexpr int OWN_TOKENS = V.block_n / 8;  // token `lane / 4` of every 8
 // If one scale covers a slice, it serves as the slice's unit, and the codes stay as they are.
 constexpr bool SCALE_IS_UNIT = V.kv.block == 128;
 
-// Scales that lie apart from their rows are copied as the aligned words that cover them.
-constexpr bool SCALES_APART = V.kv.scale_bytes > 0,
-               SCALES_ON_4 = V.kv.scales_on_4 && V.extra.scales_on_4;
-constexpr int SCALE_WORDS = (V.kv.scale_bytes + (SCALES_ON_4 ? 3 : 6)) / 4;
-
-struct alignas(128) Stage {
-  u8 rows[V.block_n * V.kv.row_bytes];
-  u32 present;                             // a bit for each token
-  u32 scales[V.block_n][SCALE_WORDS | 1];  // an odd count, for the banks
-  u8 scale_skews[V.block_n];               // how far into its first word a token's scales begin
-};
-
 // One row of each thread of a team, on its way to the team that finishes that row.
 struct Handover {
   float4 sums[2 * VALUE_PAIRS / 4][TEAM_THREADS];
@@ -47,94 +26,13 @@ struct Handover {
 };
 
 struct Shared {
-  Stage rings[TEAMS][V.stages];
+  Rings rings;
   float4 partial_scores[TEAMS][2][SLICES][SCORES / 4][32];
-  Handover handovers[TEAMS];    // to each team
-  u64 filled[TEAMS][V.stages];  // mbarriers: the producer and its copies arrive, and the team waits
-  u64 emptied[TEAMS][V.stages];  // mbarriers: the team arrives, and the producer waits
+  Handover handovers[TEAMS];  // to each team
   Plan plan;
   CombineExchange exchange;
 };
 __device__ u8 size_of_shared[sizeof(Shared)];  // only so that the host can ask its size
-
-// The producer
-
-// Each lane finds one token. Tokens that lie side by side in the cache share a copy, as do absent
-// ones.
-template <Format F>
-DEVICE void copy_tile(const Arguments& args, Shared& s, const Span& span, Entry entry, int team,
-                      Ring ring) {
-  const Source& source = args.sources[span.source];
-  const u32 lane = threadIdx.x % 32, token = lane % V.block_n;
-  const Location at = locate(args, span, token, entry);
-  const u8* row =
-      at.present ? row_address(source, at) : reinterpret_cast<u8*>(zeros) + token * F.row_bytes;
-  const u64 row_before = __shfl_up_sync(ALL_LANES, reinterpret_cast<u64>(row), 1);
-  const bool begins_copy = token == 0 || reinterpret_cast<u64>(row) != row_before + F.row_bytes;
-  const u32 later_copies = __ballot_sync(ALL_LANES, begins_copy) >> lane >> 1;
-  const u32 tokens = later_copies ? __ffs(later_copies) : V.block_n - token;
-  const u32 present = __ballot_sync(ALL_LANES, at.present && lane < V.block_n);
-
-  Stage& stage = s.rings[team][ring.stage];
-  const u32 filled = shared_address(&s.filled[team][ring.stage]);
-  mbarrier_wait(shared_address(&s.emptied[team][ring.stage]), ring.phase ^ 1);
-  if (lane == 0) mbarrier_expect_bytes(filled, V.block_n * F.row_bytes);
-  __syncwarp();
-  if (lane < V.block_n && begins_copy) {
-    copy_bulk(shared_address(stage.rows) + token * F.row_bytes, row, tokens * F.row_bytes, filled,
-              eviction_policy(args.evict_first));
-  }
-  if constexpr (SCALES_APART) {
-    const u8* scales = scale_address(source, at);
-    const int skew = SCALES_ON_4 ? 0 : reinterpret_cast<u64>(scales) % 4;
-    if (!SCALES_ON_4 && lane < V.block_n) stage.scale_skews[token] = skew;
-    UNROLL
-    for (int pair = 0; pair < SCALE_WORDS; pair += 2) {  // a token's two lanes take a word each
-      const int word = pair + lane / V.block_n, left = skew + F.scale_bytes - 4 * word;
-      copy_4_if(left > 0, shared_address(stage.scales[token]) + 4 * word, scales - skew + 4 * word,
-                at.present ? min(left, 4) : 0);
-    }
-    mbarrier_arrive_after_copies(filled);
-  }
-  if (lane == 0) stage.present = present;
-  __syncwarp();
-  mbarrier_arrive_if(lane == 0, filled);
-}
-
-// A team's producing warps take its tiles in turn, so that each has time to look up its tokens.
-DEVICE void run_producer(const Arguments& args, Shared& s, u32 warp) {
-  constexpr int STRIDE = PRODUCER_WARPS * V.block_n;  // between one warp's tiles
-  const u32 team = warp % TEAMS, token = threadIdx.x % V.block_n;
-  u32 tiles_before = 0;  // that the team has had in earlier splits
-  Round round = {};
-  do {
-    const bool is_first = round.stop == 0;
-    round = plan_round(args, s.plan, round);
-    if (is_first && warp == PRODUCER_WARPS - 1) note_groups(args, s.plan);
-    NO_UNROLL
-    for (int item = round.first; item < round.stop; item++) {
-      const Split split = s.plan[item];
-      if (split.rows == 0) continue;
-      const u32 skipped = (warp / TEAMS - tiles_before) % PRODUCERS_PER_TEAM;
-      u32 tile = tiles_before + skipped;
-      int position = split.start + (team + skipped * TEAMS) * V.block_n;
-      Entry entry = position < split.stop ? load_entry(args, find_span(split, position), token) : 0;
-      NO_UNROLL
-      for (; position < split.stop; position += STRIDE, tile += PRODUCERS_PER_TEAM) {
-        const int later = position + STRIDE < split.stop ? position + STRIDE : position;
-        const Entry later_entry = load_entry(args, find_span(split, later), token);
-        const Span span = find_span(split, position);
-        const Ring ring = {int(tile % V.stages), int(tile / V.stages % 2)};
-        with_format(span.source,
-                    [&]<Format F>() { copy_tile<F>(args, s, span, entry, team, ring); });
-        entry = later_entry;
-      }
-      tiles_before += (count_tiles(split.stop - split.start) + TEAMS - 1 - team) / TEAMS;
-    }
-  } while (!round.is_last);
-}
-
-// The teams
 
 // Where a thread stands.
 struct Role {
@@ -195,10 +93,7 @@ struct Queries {
       for (int i = 0; i < KEY_PAIRS; i++) {
         u32 pair = i < VALUE_PAIRS ? normalizer.apply<OPERAND>(q[i])
                                    : normalizer.apply<TAIL_OPERAND>(q[i]);
-        if constexpr (IS_MXFP4) {  // a run's columns c and c + 4, or the tail's c and c + 2
-          const int first = i / 4 * 4 + i % 4 / 2, second = first + (i < VALUE_PAIRS ? 2 : 1);
-          pair = permute_bytes(q[first], q[second], i % 2 ? 0x7632 : 0x5410);
-        } else if constexpr (!QueryNormalizer::NEEDED) {
+        if constexpr (!QueryNormalizer::NEEDED) {
           pair = keep(pair);  // or each product would first gather its four registers
         }
         operands[i / 2][i % 2 * 2 + r] = pair;
@@ -224,9 +119,7 @@ template <Format F, bool ENDS_IN_ROPE>
 DEVICE int load_key(const Stage& stage, const Role& role, u32 token, u32 (&key)[KEY_PAIRS]) {
   constexpr int BITS = bits_of(F.latent);
   const u8* row = stage.rows + token * F.row_bytes;
-  const u8* scales =
-      SCALES_APART ? reinterpret_cast<const u8*>(stage.scales[token]) : row + F.scale_offset;
-  if constexpr (!SCALES_ON_4) scales += stage.scale_skews[token];
+  const u8* scales = SCALES_APART ? stage.scales_of(token) : row + F.scale_offset;
 
   alignas(16) u32 codes[2][8];
   u32 piece_scales[2];
@@ -263,9 +156,7 @@ DEVICE int load_key(const Stage& stage, const Role& role, u32 token, u32 (&key)[
     alignas(16) u32 tail[8] = {}, pairs[8];
     load_codes<TAIL_BITS / 2>(
         row + F.rope_offset + (role.tail_column() - VALUE_WIDTH) * TAIL_BITS / 8, tail);
-    if constexpr (IS_MXFP4) tail[0] = permute_bytes(tail[0], 0, 0x4140);
-    const u32 scale = IS_MXFP4 ? load_scale<F>(scales, role.tail_column()) : 0;
-    widen_piece<F, F.rope, TAIL_OPERAND>(tail, scale, unit, pairs);
+    widen_piece<F, F.rope, TAIL_OPERAND>(tail, 0, unit, pairs);
     key[VALUE_PAIRS] = pairs[0];
     key[VALUE_PAIRS + 1] = pairs[1];
   }
@@ -347,8 +238,8 @@ DEVICE auto posted_scores(Shared& s, const Role& role, u32 tile) {
 template <class Beside>
 DEVICE ScoredTile score_tile(Shared& s, const Role& role, const Queries& q, u32 tile, Ring ring,
                              int source, Beside beside) {
-  const Stage& stage = s.rings[role.team][ring.stage];
-  mbarrier_wait(shared_address(&s.filled[role.team][ring.stage]), ring.phase);
+  const Stage& stage = s.rings.stages[role.team][ring.stage];
+  mbarrier_wait(shared_address(&s.rings.filled[role.team][ring.stage]), ring.phase);
   ScoredTile scored = {};
   const auto score = [&]<Format F, bool ENDS_IN_ROPE>() {
     int key_units[OWN_TOKENS];
@@ -411,7 +302,7 @@ DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, 
   while (true) {
     sync_named(FIRST_TEAM_BARRIER + role.team, TEAM_THREADS);
     mbarrier_arrive_if(role.thread % TEAM_THREADS == 0,
-                       shared_address(&s.emptied[role.team][at.ring.stage]));
+                       shared_address(&s.rings.emptied[role.team][at.ring.stage]));
     gather_scores(s, role, at.tile++, tile.scores);
     at.ring.advance();
     if (needs_mask(position, tile.present, seen_by_all))
@@ -436,8 +327,7 @@ DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, 
 
 // A thread's sum for one row. Its columns count along its two pieces.
 DEVICE float sum_at(const Sums& acc, int r, int column) {
-  const int pair = IS_MXFP4 ? column / 8 * 4 + column % 4 : column / 2;
-  return acc.sums[4 * pair + 2 * r + (IS_MXFP4 ? column / 4 % 2 : column % 2)];
+  return acc.sums[column / 2 * 4 + 2 * r + column % 2];
 }
 
 // Merges the two teams' results and stores them. Team r finishes every thread's row r.
@@ -487,14 +377,6 @@ DEVICE void store_split(const Arguments& args, Shared& s, const Split& split,
   }
 }
 
-// Asks L2 for the rows of Q that a split will need.
-DEVICE void prefetch_queries(const Arguments& args, int first_row, int rows) {
-  const int row = threadIdx.x / 8, line = threadIdx.x % 8;
-  if (row >= rows) return;
-  prefetch_line_if(64 * line < V.kv.latent_width, args.q_latent.at(first_row + row) + 128 * line);
-  prefetch_line_if(V.kv.rope != NONE && line == 0, args.q_rope.at(first_row + row));
-}
-
 DEVICE void attend_to_split(const Arguments& args, Shared& s, const Split& split, Progress& at) {
   const Role role;
   const LoadedQueries loaded(args, split, role);
@@ -513,66 +395,10 @@ DEVICE void attend_to_split(const Arguments& args, Shared& s, const Split& split
   store_split(args, s, split, softmax, acc);
 }
 
-// If the host expects equal lengths, memory can get to work before the schedule is known.
-DEVICE void prefetch_expected_start(const Arguments& args) {
-  if (args.equal_length == 0) return;
-  const int partition = find_place(args).partition, rows = args.q_len * V.heads;
-  prefetch_queries(args, args.partitions.divide(partition * args.batch) * rows,
-                   min(rows, V.block_m));
-  if (V.addressing != CONTIGUOUS || args.prefetch_slots == 0) return;
-  const Source& kv = args.sources[0];
-  const i64 slot = i64(partition) * args.equal_share;
-  if constexpr (V.kv.scale_bytes > 0) {
-    const int offset = 128 * (threadIdx.x - 128);
-    prefetch_line_if(offset >= 0 && offset < args.prefetch_slots * kv.scale_page_stride,
-                     kv.scales + slot * kv.scale_page_stride + offset);
-  }
-  if (threadIdx.x == 0) {
-    prefetch_bytes(kv.data + slot * V.kv.row_bytes, args.prefetch_slots * V.kv.row_bytes,
-                   eviction_policy(args.evict_first));
-  }
-}
-
-DEVICE void run_consumer(const Arguments& args, Shared& s) {
-  Progress at;
-  Round round = {};
-  do {
-    round = await_round(s.plan, round);
-    if (round.stop - round.first > 1) prefetch_entries(args, s.plan, round, threadIdx.x);
-    NO_UNROLL
-    for (int item = round.first; item < round.stop; item++) {
-      if (item + 1 < round.stop)
-        prefetch_queries(args, s.plan[item + 1].first_row, s.plan[item + 1].rows);
-      __syncwarp();
-      if (warp_uniform(s.plan[item].rows) > 0) attend_to_split(args, s, s.plan[item], at);
-    }
-  } while (!round.is_last);
-  clear_idle_rows<CONSUMER_WARPS>(args, s.plan);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     memory_bound_kernel(const __grid_constant__ Arguments args) {
   Shared& s = dynamic_shared<Shared>();
-  if (threadIdx.x < TEAMS * V.stages) {
-    mbarrier_init(shared_address(s.filled) + 8 * threadIdx.x, 1 + 32 * SCALES_APART);
-    mbarrier_init(shared_address(s.emptied) + 8 * threadIdx.x, 1);
-    publish_mbarriers();
-  }
-  begin_plan(s.plan);
-  const u32 warp = warp_uniform(threadIdx.x / 32);
-  if (warp >= CONSUMER_WARPS) {
-    shrink_registers<PRODUCER_REGISTERS>();
-    prefetch_lengths(args);
-    wait_for_previous_kernel();
-    run_producer(args, s, warp - CONSUMER_WARPS);
-    GridBarrier::arrive(args);
-  } else {
-    prefetch_expected_start(args);
-    __syncwarp();
-    grow_registers<CONSUMER_REGISTERS>();
-    wait_for_previous_kernel();
-    const GridBarrier grid(args);
-    run_consumer(args, s);
-    grid.combine(args, s.exchange);
-  }
+  Progress at;
+  run_program(args, s.rings, s.plan, s.exchange,
+              [&](const Split& split) { attend_to_split(args, s, split, at); });
 }

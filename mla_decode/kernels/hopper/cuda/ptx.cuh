@@ -23,6 +23,7 @@ DEVICE T& shared(u32 address) {
 template <class T>
 DEVICE T& dynamic_shared() {
   constexpr u32 BASE = 1024;
+  static_assert(sizeof(T) <= 227 * 1024, "a program can have no more");
   extern __shared__ __align__(1024) u8 shared_memory[];
   if (shared_address(shared_memory) != BASE) __trap();
   return shared<T>(BASE);
@@ -83,6 +84,17 @@ DEVICE void sync_named(u32 barrier, u32 threads) {
 
 DEVICE void arrive_named(u32 barrier, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// As `sync_named`, and returns whether any of the threads votes yes.
+DEVICE bool any_at_barrier(u32 barrier, u32 threads, bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(u32(vote))
+      : "memory");
+  return __any_sync(ALL_LANES, any);  // by which ptxas knows that the lanes agree
 }
 
 DEVICE void mbarrier_init(u32 barrier, u32 arrivals) {
@@ -335,8 +347,13 @@ DEVICE void store_matrices(u32 row, const u32* pairs) {
                : "memory");
 }
 
-// A warpgroup's products. They read shared memory in panels of 64 x 64 values, whose rows of 128
-// bytes are swizzled, and each takes 16 steps of its sum.
+DEVICE void store_matrices_transposed(u32 row, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// A warpgroup's products. Each sums over 16 columns, and reads shared memory as panels.cuh says.
 
 // Between ordinary accesses to shared memory and a product's.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -369,6 +386,7 @@ DEVICE void wgmma_wait() {
 #define D32(as, i) D8(as, i), D8(as, i + 8), D8(as, i + 16), D8(as, i + 24)
 #define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, " \
                "%" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define LIST8 "{%0, %1, %2, %3, %4, %5, %6, %7}"
 #define LIST32 "{" TEN() TEN(1) TEN(2) "%30, %31}"
 #define LIST128 "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) \
                 TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}"
@@ -404,5 +422,25 @@ template <Encoding TYPE>
 DEVICE void wgmma_add_wide(float (&d)[128], u64 a, u64 b) {
   WGMMA("m64n256", LIST128 ", %128, %129, 1, 1, 1, 0, 1;"
         : D32("+f", 0), D32("+f", 32), D32("+f", 64), D32("+f", 96) : "l"(a), "l"(b))
+}
+
+// d = a b^T, for a 64 x 16 d, with `a` in registers.
+template <Encoding TYPE>
+DEVICE void wgmma_start_narrow(float* d, const u32* a, u64 b) {
+  WGMMA("m64n16", LIST8 ", {%8, %9, %10, %11}, %12, 0, 1, 1, 0;"
+        : D8("=f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+// d += a b^T, with `a` in registers.
+template <Encoding TYPE>
+DEVICE void wgmma_add_narrow(float* d, const u32* a, u64 b) {
+  WGMMA("m64n16", LIST8 ", {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
+        : D8("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+// d += a^T b^T, with `a` as 16 rows of a panel.
+template <Encoding TYPE>
+DEVICE void wgmma_add_narrow(float* d, u64 a, u64 b) {
+  WGMMA("m64n16", LIST8 ", %8, %9, 1, 1, 1, 1, 0;" : D8("+f", 0) : "l"(a), "l"(b))
 }
 // clang-format on

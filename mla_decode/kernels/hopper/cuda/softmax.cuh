@@ -9,6 +9,8 @@
 
 // A row's max starts finite, so that a tile with no visible token computes no inf - inf.
 constexpr float LOWEST = -3.4028234663852886e38f;
+// As powers of two: a row's largest weight when its max has just been raised, and at the most.
+constexpr float FIRST_WEIGHT = 5, LARGEST_WEIGHT = 15;
 constexpr int SCORES = V.block_n / 2;  // that a thread holds of a tile
 
 constexpr int row_of(int element) { return element / 2 % 2; }
@@ -60,7 +62,6 @@ DEVICE void mask_scores(const Arguments& args, const Split& split, int position,
 // Where tokens have units, it is a weight times its unit that must fit. So `row_max` then takes in
 // a unit's logarithm. Beside a huge score that would be rounded away, and `remainder` keeps it.
 struct OnlineSoftmax {
-  static constexpr float FIRST_WEIGHT = 5, LARGEST_WEIGHT = 15;  // as powers of two
   float row_max[2] = {LOWEST, LOWEST};
   float remainder[2] = {};
   float row_sum[2] = {};                  // over this thread's tokens
@@ -149,23 +150,30 @@ struct OnlineSoftmax {
   }
 };
 
-// A thread's weighted sums of values.
+// A thread's weighted sums of values, for its ROWS query rows.
 //
 // Tensor cores truncate as they accumulate, which adds up over a long sequence that batch
 // invariance keeps whole. There the sums are set aside in scratch after every 2^15 tokens, and
 // start afresh.
-template <int COUNT>
+template <int COUNT, int ROWS = 2, auto ROW_OF = row_of>
 struct Accumulator {
   static constexpr int TILES_BEFORE_ASIDE = (1 << 15) / V.block_n;
   float sums[COUNT] = {};
-  float aside_factors[2] = {1, 1};
+  float aside_factors[ROWS];
   int tiles = 0;
 
-  DEVICE void rescale(const float (&factors)[2]) {
+  DEVICE Accumulator() { reset_aside_factors(); }
+
+  DEVICE void reset_aside_factors() {
     UNROLL
-    for (int i = 0; i < COUNT; i++) sums[i] *= factors[row_of(i)];
+    for (int r = 0; r < ROWS; r++) aside_factors[r] = 1;
+  }
+
+  DEVICE void rescale(const float (&factors)[ROWS]) {
     UNROLL
-    for (int r = 0; r < 2; r++) aside_factors[r] *= factors[r];
+    for (int i = 0; i < COUNT; i++) sums[i] *= factors[ROW_OF(i)];
+    UNROLL
+    for (int r = 0; r < ROWS; r++) aside_factors[r] *= factors[r];
   }
 
   DEVICE void begin_tile(const Arguments& args) {
@@ -176,7 +184,7 @@ struct Accumulator {
         aside(args)[i * THREADS] = sums[i];
         sums[i] = 0;
       }
-      aside_factors[0] = aside_factors[1] = 1;
+      reset_aside_factors();
     }
     tiles++;
   }
@@ -185,7 +193,7 @@ struct Accumulator {
     if (V.batch_invariant && tiles > TILES_BEFORE_ASIDE) {
       UNROLL
       for (int i = 0; i < COUNT; i++) {
-        sums[i] = fmaf(aside(args)[i * THREADS], aside_factors[row_of(i)], sums[i]);
+        sums[i] = fmaf(aside(args)[i * THREADS], aside_factors[ROW_OF(i)], sums[i]);
       }
     }
   }
