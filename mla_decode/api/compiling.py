@@ -1,7 +1,7 @@
 """`warmup`: compiling a deployment's kernels before it serves."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,9 +50,9 @@ def _choices_like(
             yield problem, kernel, config._replace(tiling=tiling)
 
 
-def _binaries_like(example: Problem, max_q_len: int, table: TuningTable | None) -> dict[Any, None]:
+def _binaries_of(choices: Iterable[tuple[Problem, Kernel, Config]]) -> dict[Any, None]:
     binaries: dict[Any, None] = {}
-    for problem, kernel, config in _choices_like(example, max_q_len, table):
+    for problem, kernel, config in choices:
         binaries |= dict.fromkeys(kernel.prepare(problem, config).binaries)
     return binaries
 
@@ -93,7 +93,8 @@ def warmup(
     describe_call(operands, options, factors)  # for its errors
     example = describe_call(*on_flat_cache(operands, options), factors)
 
-    binaries = _binaries_like(example, max_q_len, table)
+    choices = list(_choices_like(example, max_q_len, table))
+    binaries = _binaries_of(choices)
     if tokens is not None and slots is not None:
         parts, slots = flat_for_writing(cache_parts("cache", cache), slots)
         variant, _ = check_write(parts, *split_pair("tokens", tokens), slots)
@@ -104,4 +105,4 @@ def warmup(
     for kind in dict.fromkeys(type(binary) for binary in binaries):
         with torch.cuda.device(operands.q.get_device()):
             kind.compile_together([binary for binary in binaries if type(binary) is kind])
-    return tuple(sorted({kernel.name for _, kernel, _ in _choices_like(example, max_q_len, table)}))
+    return tuple(sorted({kernel.name for _, kernel, _ in choices}))

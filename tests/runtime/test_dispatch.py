@@ -153,7 +153,7 @@ def test_a_cap_on_the_sms_caps_the_programs(backend, max_sms):
 def test_warmup_covers_every_mixed_batch_with_two_kernels(kv_format, heads, max_sms, max_q_len):
     keywords = {"qo_indptr": torch.zeros(3).int(), "max_sms": max_sms}
     example = example_problem("sm_90", kv_format, "paged", heads, **keywords)
-    warmed = compiling._binaries_like(example, max_q_len, None).keys()
+    warmed = compiling._binaries_of(compiling._choices_like(example, max_q_len, None)).keys()
     met = {
         binary
         for batch in (1, 33, 66, 1024)

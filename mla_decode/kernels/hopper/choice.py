@@ -26,7 +26,7 @@ GLUON_MXFP4 = Tiling(128, 16, 8, 2)  # the kernel in mxfp4/
 
 # By `block_m`: for an SM to compute a token of a 16-bit cache, of plain fp8, and with block scales.
 _TOKEN_TIMES = {16: (0.016, 0.02, 0.023), 64: (0.027, 0.029, 0.036)}
-_MXFP4_TOKEN_TIME = 0.018  # in its own kernel: estimated from a trial of the bare loop
+_MXFP4_TOKEN_TIME = 0.018  # in its own kernel: not measured, but estimated from a bare loop
 _SPLIT_TIMES = {16: 2.5, 64: 4.5}  # to take in Q and store a result
 _START = 3.0  # from the launch to the first tile
 _COMBINE = 2.5  # beyond its bytes
