@@ -20,7 +20,7 @@ TILES = 4  # in the sequence that is measured
 CALLS = {
     **dict.fromkeys(["bf16", "fp8", "mxfp4"], ("contiguous", "paged")),
     "fp16": ("paged",),
-    **dict.fromkeys(["v3.2", "v4", "v4.1-fp8", "v4.1-fp4"], ("topk",)),
+    **dict.fromkeys(["v3.2", "v4", "v4.1-fp8", "v4.1-fp4", "mxfp4-no-rope"], ("topk",)),
 }
 
 

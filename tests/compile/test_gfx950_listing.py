@@ -14,6 +14,7 @@ from devtools.hazards import find_hazards
 from devtools.listing import loads_to_lds
 from mla_decode.formats.base import BITS
 from mla_decode.formats.catalog import format_named
+from mla_decode.kernels.common.assembly import GFX950_WIDEN_FP4
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 from tests.support.cases import ADDRESSINGS, TASK_FORMATS, make_case
 from tests.support.gfx950_cases import GFX950_SPARSE_CACHES, two_cache_case
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.emulated("gfx950")
 
 MOST_PER_64_TOKENS = {
     "bf16": 510, "fp8": 420, "mxfp4": 600, "v3.2": 520, "v3.2-no-rope": 520, "v4": 520,
-    "v4.1-fp8": 520, "v4.1-fp4": 650,
+    "v4.1-fp8": 520, "v4.1-fp4": 650, "mxfp4-no-rope": 520, "mxfp4-bf16-rope": 520,
 }  # fmt: skip
 # Later Tritons need one more s_nop before each piece of our assembly, and add some of their own.
 ALLOWANCE = 1 if TRITON_VERSION == (3, 6) else 1.1
@@ -49,7 +50,7 @@ def _waits(step):
                 yield products - issued, sum(of_tile for _, of_tile in requests)
 
 
-def _assert_lean(found, kv_format, rows=16):
+def _assert_lean(found, kv_format, rows=16, has_extra=False):
     opcodes = [instruction.opcode for instruction in found.step]
     assert found.per_64_tokens <= MOST_PER_64_TOKENS[kv_format] * ALLOWANCE * rows / 16
 
@@ -61,7 +62,8 @@ def _assert_lean(found, kv_format, rows=16):
     assert len(of_codes) * 16 * 256 == found.block_n * code_bytes, "each tile is loaded once"
 
     assert not any("vmcnt(0)" in instruction.text for instruction in found.step)
-    if TRITON_VERSION == (3, 6):  # the leaderboard's; later ones wait sooner for indices and scales
+    # Later Tritons wait sooner for MXFP4's scales, and in a kernel with two loops.
+    if TRITON_VERSION == (3, 6) or (kv_format != "mxfp4" and not has_extra):
         since, in_flight = zip(*_waits(found.step), strict=True)
         assert min(in_flight) == len(loads), "a whole tile stays requested"
         assert min(since) >= 0.9 * sum("mfma" in name for name in opcodes), "each load has a step"
@@ -74,7 +76,8 @@ def _assert_lean(found, kv_format, rows=16):
 def test_the_steady_loop(kv_format, addressing, index_dtype):
     found = _measure(kv_format, addressing, index_dtype=index_dtype)
     _assert_lean(found, kv_format)
-    assert found.metadata("vgpr_spill_count") == 0
+    parks_two = index_dtype == torch.int64 and TRITON_VERSION >= (3, 9)  # in other registers
+    assert found.metadata("vgpr_spill_count") <= 2 * parks_two
     assert len(found.before_loads) <= 950 and len(found.after_loop) <= 800
 
 
@@ -85,7 +88,7 @@ def test_the_steady_loops_of_the_sparse_models(first, second, heads):
     for kv_format, lengths in [(first, (count, 0)), (second, (0, count))][: 1 + bool(second)]:
         case = two_cache_case(first, second, count, *([length] for length in lengths), heads)
         found = measure(kv_format, case.q, case.cache, case.addressing, **case.options)
-        _assert_lean(found, kv_format, heads)
+        _assert_lean(found, kv_format, heads, second is not None)
         assert found.metadata("vgpr_spill_count") <= (4 if second else 0)  # to other registers
 
 
@@ -99,6 +102,15 @@ def test_the_hazard_check_fails_without_s_nop(whose):
     assert find_hazards(listing, "gfx950") == []
     hazards = find_hazards("".join(pieces), "gfx950")
     assert hazards and all("wait states" in hazard.problem for hazard in hazards)
+
+
+@pytest.mark.skipif(TRITON_VERSION == (3, 6), reason="it does not give us an addend's registers")
+def test_our_assembly_may_overwrite_the_addend_of_the_last_product():
+    """Whether a kernel does so depends on its registers, which can change with any edit."""
+    product = "v_mfma_f32_16x16x32_bf16 v[{}], v[8:11], v[12:15], v[0:3]\n"
+    code = product.format("0:3") + product.format("16:19") + GFX950_WIDEN_FP4.value
+    assert find_hazards(code.replace("$", "v"), "gfx950") == []
+    assert find_hazards(code.replace("$", "v").replace("s_nop 6", "s_nop 5"), "gfx950")
 
 
 def test_the_emulator_refuses_a_kernel_with_a_hazard_in_its_assembly():

@@ -16,6 +16,7 @@ GFX950_SPARSE_CACHES = [
             ("v3.2", None, 16),
             ("v3.2-no-rope", None, 64),
             ("v4", "v4", 16),
+            ("mxfp4-no-rope", None, 16),
             ("v4.1-fp8", "v4.1-fp4", 16),
             ("v4.1-fp8", "v4.1-fp4", 64),
         ]

@@ -51,7 +51,7 @@ from .ring import (
     view_for_extra,
 )
 from .scales import find_scales
-from .window import Window, open_window, slide_window
+from .window import Window, follow_q, open_window, slide_window
 
 # Exponents of two: of the first tile's largest weight, and of the largest that is kept.
 _FIRST_WEIGHT = gl.constexpr(-32.0)
@@ -128,6 +128,7 @@ def _attend_by_teams(
     q = ()
     for at in gl.static_range(count_parts(F)):
         q += (load_q_part(q_latent, q_rope, part_at(F, at), S),)
+    window = follow_q(window, source, span, F, S)
     visible = count_visible(split, rows, S)[:, :, None] if S.causal else span.stop
     in_quarter = team_range(teams, tokens, 0, gl.SliceLayout(1, mfma_layout(teams)))
 

@@ -1,10 +1,11 @@
 """The two matrix products of one part of a tile, and their operands: Q, keys and values."""
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna4 import async_copy, mfma
 
-from ..common.assembly import GFX950_SCALE_FP4, GFX950_WIDEN_FP4, gfx950_widen_fp8
+from ..common.assembly import gfx950_scale_fp4, gfx950_widen
 from .layouts import column_range, count_teams, mfma_layout, row_major, token_major
 from .scales import read_scales, read_token_scales
 
@@ -23,12 +24,23 @@ def _unpair(pairs: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
     return gl.join(pairs.to(INTEGER), (pairs >> bits).to(INTEGER)).to(HALF, bitcast=True)
 
 
+@triton.constexpr_function
+def _words_at_once(part: gl.constexpr, teams: int, tokens: int) -> int:
+    """Each piece of assembly is padded with idle cycles, so it takes several of a lane's words.
+
+    More than these would spill.
+    """
+    most = 8 if part.plain.encoding == "e4m3" else 4
+    if not part.plain.scales_in_lds:
+        most = 1
+    elif part.plain.scale_encoding == "e4m3" and teams < 4:
+        most = 2
+    return min(tokens * part.plain.width * part.plain.bits // 32 // 64, most)
+
+
 @gluon.jit
 def _widen(words: gl.tensor, scales: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    """(teams, tokens, words) codes times their scales, as (teams, tokens, width) bf16 or fp32.
-
-    Each piece of assembly is padded with idle cycles, so it takes several words where it can.
-    """
+    """(teams, tokens, words) codes times their scales, as (teams, tokens, width) bf16 or fp32."""
     teams: gl.constexpr = words.shape[0]
     tokens: gl.constexpr = words.shape[1]
     count: gl.constexpr = P.width // P.block if P.scales_in_lds else scales.shape[2]
@@ -38,25 +50,26 @@ def _widen(words: gl.tensor, scales: gl.tensor, P: gl.constexpr) -> gl.tensor:
         scales = read_scales(scales, LAYOUT, P)[:, :, :, None]
     else:
         scales = gl.convert_layout(scales, LAYOUT, True)[:, :, :, None]
+    pairs: gl.constexpr = 16 // P.bits  # in a word
+    pack: gl.constexpr = _words_at_once(P, teams, tokens)
+    operands: gl.constexpr = "=&v," * (pairs * pack) + "v," * (2 * pack - 1) + "v"
     if P.encoding == "e4m3":
-        pack: gl.constexpr = min(tokens * P.width // 4 // 64, 8)  # of a lane's words at a time
         lower, upper = gl.inline_asm_elementwise(
-            gfx950_widen_fp8(pack), "=&v," * (2 * pack) + "v," * (2 * pack - 1) + "v",
-            [words, scales], (gl.int32, gl.int32), is_pure=True, pack=pack,
-        )  # fmt: skip
+            gfx950_widen(8, pack), operands, [words, scales], (gl.int32, gl.int32), True, pack
+        )
         values = _unpair(gl.join(lower, upper), gl.bfloat16)
     elif P.scale_encoding == "e8m0":
-        pairs = gl.inline_asm_elementwise(
-            GFX950_WIDEN_FP4, "=&v,=&v,=&v,=&v,v,v", [words, scales],
-            (gl.int32, gl.int32, gl.int32, gl.int32), is_pure=True, pack=1,
+        four = gl.inline_asm_elementwise(
+            gfx950_widen(4, pack), operands, [words, scales],
+            (gl.int32, gl.int32, gl.int32, gl.int32), True, pack,
         )  # fmt: skip
-        values = _unpair(_in_order(pairs), gl.bfloat16)
+        values = _unpair(_in_order(four), gl.bfloat16)
     else:
-        pairs = gl.inline_asm_elementwise(
-            GFX950_SCALE_FP4, "=&v," * 8 + "v,v,v,v", [words, scales],
-            (gl.int64, gl.int64, gl.int64, gl.int64), is_pure=True, pack=2,
+        four = gl.inline_asm_elementwise(
+            gfx950_scale_fp4(pack), operands, [words, scales],
+            (gl.int64, gl.int64, gl.int64, gl.int64), True, pack,
         )  # fmt: skip
-        values = _unpair(_in_order(pairs), gl.float32)
+        values = _unpair(_in_order(four), gl.float32)
     return values.reshape(teams, tokens, P.width)
 
 

@@ -16,6 +16,8 @@ from .scales import await_scales, load_scales_ahead
 # A packed instruction may name an odd register that it does not read, and LLVM then waits for any
 # load to it. A pair starts at an even one. Triton 3.6 has fewer to spare, and would park the pair.
 _ENTRIES_IN_A_PAIR = gl.constexpr(TRITON_VERSION > (3, 6))
+# See `follow_q`. Triton 3.6 needs no such load, and would spill for it.
+_ENTRIES_FOLLOW_Q = gl.constexpr(TRITON_VERSION > (3, 6))
 
 
 class Window(NamedTuple):
@@ -52,6 +54,37 @@ def open_window(ring: Ring, source: Source, span: Span, F: gl.constexpr, S: gl.c
 
 
 @gluon.jit
+def _request_later_entries(
+    source: Source, span: Span, positions: gl.tensor, F: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    """Those of the second tile after these positions'.
+
+    A loop that needs no load gets an idle one. Otherwise the compiler would wait for all loads
+    before it, and the second tile would not be requested until the first had come.
+    """
+    if S.addressing == "contiguous" and F.scale_place != "tensor":
+        later = gl.load(source.extents + hide(gl.zeros_like(positions))).to(gl.int32)
+    else:
+        later = load_entries(source, span, positions + 2 * S.block_n, S)
+    return later
+
+
+@gluon.jit
+def follow_q(
+    window: Window, source: Source, span: Span, F: gl.constexpr, S: gl.constexpr
+) -> Window:
+    """An opened window, whose later entries are requested after Q and not before it.
+
+    The loop's wait for them then covers Q too. Otherwise Tritons after 3.6 wait for each piece of Q
+    where it is used, in every step, and so for a part of the next tile.
+    """
+    positions, slots, scales, next_slots, later = window
+    if _ENTRIES_FOLLOW_Q and S.block_m == 16:  # with more rows, they wait before the turns
+        later = _request_later_entries(source, span, positions, F, S)
+    return Window(positions, slots, scales, next_slots, later)
+
+
+@gluon.jit
 def _await_entries(entries: gl.tensor) -> gl.tensor:
     """Pins the wait for their load. The copy frees their registers for the next one."""
     if entries.dtype == gl.int64:
@@ -71,16 +104,12 @@ def slide_window(
 
     Loads return in order, so waiting for one means waiting for every tile requested before it.
     These are issued right after the wait for a tile, and used right after the wait for the next.
-    A loop that needs no load gets an idle one. Otherwise the compiler would wait for all loads
-    before it, and the second tile would not be requested until the first had come.
     """
     positions, entries = window.positions + S.block_n, _await_entries(window.later_entries)
     scales = await_scales(window.scales, F)
+    later = _request_later_entries(source, span, positions, F, S)
     if S.addressing == "contiguous" and F.scale_place != "tensor":
-        later = gl.load(source.extents + hide(gl.zeros_like(positions))).to(gl.int32)
         entries = load_entries(source, span, positions + S.block_n, S)
-    else:
-        later = load_entries(source, span, positions + 2 * S.block_n, S)
     slots = _slots_at(source, span, entries, positions + S.block_n, S)
     next_scales = load_scales_ahead(ring, source, window.next_slots, F, S)
     slots = pin(slots, "v_mov_b32 $0, $1")  # keeps the loads from sinking among the products
