@@ -1,4 +1,4 @@
-"""The types of GPU MODE's `amd-mixed-mla` task. docs/leaderboard.md describes the tensors."""
+"""The types of GPU MODE's `amd-mixed-mla` task. `custom_kernel` describes the tensors."""
 
 from typing import Any, TypedDict
 

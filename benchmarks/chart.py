@@ -1,4 +1,4 @@
-"""Draws the README's chart from what `benchmarks.cold` and `benchmarks.graph` saved."""
+"""Draws the docs' chart from what `benchmarks.cold` and `benchmarks.graph` saved."""
 
 import argparse
 import json

@@ -73,6 +73,10 @@ def warmup(
     and in where their tensors start. They must pass the same operands, in the same dtypes, and a
     cache with the same page size and strides: on AMD, of about the same size.
 
+    A (sequences, length, width) cache may also grow, by `torch.cat` or as a slice. Once its length
+    exceeds its sequences, all lengths but powers of two share one kernel, at the price of up to
+    four small launches. This excludes "v4", and a `BlockTable` of several columns.
+
     Args:
         q, cache, addressing, keywords: as for `decode`. Their values are not read.
         max_q_len: the most query tokens that a sequence will bring.

@@ -132,9 +132,12 @@ def decode(  # type: ignore[misc]
         causal: whether query token i of n sees only the first `length - n + i + 1` positions.
             `TopK` has no positions, and ignores it.
         out: a tensor to hold the result, in q's dtype or fp32, apart from the inputs in memory.
+            Its rows may have any strides.
         return_lse: also return the (total_q, heads) fp32 natural log of each softmax's
             denominator, less any sink.
-        batch_invariant: make a row's bits depend only on its query and the keys that it sees.
+        batch_invariant: make a row's bits depend only on its query and the keys that it sees,
+            whether it is verified among other tokens or decoded alone. No sequence is then split,
+            so small batches are slower.
         check_indices: wait for the GPU, and report an index out of range or an fp8 scale that is
             not finite. Otherwise extents are clamped, and slots outside the cache are skipped.
         backend: "triton" for the device's best kernel, "portable", "hopper", "gfx950" or "torch",
@@ -143,7 +146,7 @@ def decode(  # type: ignore[misc]
         sink: (heads,) fp32. Each head's softmax gets one more score, whose value is zero.
         extra: a second cache under the same softmax.
         shard: where this cache's tokens lie in their sequences, if it holds only some of them.
-        max_sms: leave all but this many SMs free.
+        max_sms: leave all but this many SMs free. A green context needs no such argument.
 
     Returns:
         The (total_q, heads, value width) output, or `(out, lse)`. A row that sees no key, or

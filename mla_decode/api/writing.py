@@ -127,6 +127,11 @@ def write_cache(
 ) -> None:
     """Quantize `tokens` into `cache`, in one launch on a GPU. The bytes equal the quantizers'.
 
+    Under `torch.compile`, pass the cache's tensors in the dtype that they were allocated in, which
+    may be uint8. Before torch 2.13, Inductor copies a tensor that is changed through a view of
+    another dtype. Keep MXFP4's scales as uint8 too: Inductor may copy E8M0 ones, and on a CPU it
+    cannot store them.
+
     Args:
         cache: changed in place, so its rows must not overlap. An fp8 cache keeps its scale, which
             must not be zero, and values beyond it saturate.

@@ -95,11 +95,15 @@ def flash_mla_with_kvcache(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Dense attention over each sequence's pages or, given `indices`, sparse attention.
 
+    It never waits for the GPU or copies a cache. Beyond `decode`, it takes one small launch for a q
+    that is fp8 or unevenly spaced, and one for the LSE unless Hopper's CUDA kernels run.
+
     Args:
         q: (batch, q_len, heads, key width) in bf16 or fp16; or in e4m3, with `descale_q`.
         k_cache: (pages, page_size, kv_heads, width). As wide as q, it is bf16, fp16, or e4m3 with
-            `descale_k`. Bytes of another width are packed: 656 is "V32", 584 "V4", 528 "V41" and
-            288 "V41_FP4". Only dense attention takes several KV heads, at a launch for each.
+            `descale_k`. Bytes of another width are packed: 656 is "V32", 584 "V4", 528 "V41",
+            288 "V41_FP4", 272 "MXFP4_NO_ROPE" and 400 "MXFP4_BF16_ROPE". Only dense attention
+            takes several KV heads, at a launch for each.
         block_table, cache_seqlens: (batch, pages per sequence) and (batch,). Sparse attention
             ignores them.
         head_dim_v: 512 for keys of 576 or 512, 256 for keys of 320 or 288, 128 for keys of 160.

@@ -35,6 +35,11 @@ def custom_kernel(
     Returns a fresh (total_q, heads, 512) tensor. `kv_format` is by default the first of "fp8",
     "bf16" and "mxfp4" that `kv_data` holds. The other arguments are those of `decode`, but on an
     MI355X the default for an fp8 cache is aiter, which is not exact.
+
+    `q` is (total_q, heads, 576) bf16. `kv_data["bf16"]` is (total_kv, 1, 576), `kv_data["fp8"]` is
+    a pair of the same in fp8 and its scale, and `kv_data["mxfp4"]` a pair of (total_kv, 1, 288) and
+    its scales. `config` holds the dimensions, `sm_scale`, and the longest lengths as `q_seq_len`
+    and `kv_seq_len`.
     """
     table = check_table(table)
     if not torch.compiler.is_compiling():

@@ -1,4 +1,14 @@
-"""Tuning tables as versioned JSON. The file's field names are its own, and never change."""
+"""Tuning tables as versioned JSON. The file's field names are its own, and never change.
+
+A table has a `version`, a `device` with its `name`, `arch` and `cores`, and `entries`. Each has:
+
+- a shape: `kv_format`, `heads`, `q_len`, `batch` and `kv_len`. Version 2 adds `key_width`,
+  `extra_format` and `addressing`. An entry with no addressing serves any but "topk".
+- the `backend` "aiter", with `splits`, which is its `max_split_per_batch`;
+- or the `backend` "triton", with a `kernel`, its partitions as `workers`, and its tiling: `tile`
+  (tokens), `rows`, `warps`, `stages`, `arithmetic` and, from version 2, `non_temporal`.
+- `microseconds`. Of the entries that suit a call, the fastest wins.
+"""
 
 import json
 import os

@@ -156,7 +156,7 @@ def test_an_accumulator_that_is_set_aside_is_rescaled(kernel):
 @pytest.mark.parametrize("kv_format", TASK_FORMATS)
 @pytest.mark.parametrize("lead", [8, 22, 40])
 def test_the_error_bound_holds_behind_a_sink_token(engine, kv_format, lead):
-    """As docs/api.md words it: 5e-3 of the output, and 1e-9 of the longest value for each token."""
+    """The error is within 5e-3 of the output, and 1e-9 of the longest value for each token."""
 
     def sink(q, sequences):
         q[..., 512:], sequences[0][0] = 2, 0

@@ -1,4 +1,16 @@
-"""The bound of docs/api.md, for every element, on inputs that are chosen to approach it."""
+"""The bound of docs/api.md, for every element, on inputs that are chosen to approach it.
+
+Its terms follow from these roundings:
+
+- 2^-6: four to bf16, of 2^-8 each: the weights, their sum, a split's partial result and the output.
+- 2^-22 * n: fp32 sums over the tokens, which tensor cores truncate.
+- 2^-11 * S: fp32 sums within a score, whose error shifts the weights.
+- 2^-28 * n * M: fp16 weights that underflow. A row's largest is scaled to at least 2^5, however
+  lazily its maximum is raised.
+- 2^-25: the subnormals of an fp16 output.
+- 2^-8 + 2^-7 * S: V3.2's codes times their scales, if those are no powers of two. Hopper's
+  compute-bound kernel rounds them to fp16, as one tile serves it as both keys and values.
+"""
 
 import pytest
 import torch

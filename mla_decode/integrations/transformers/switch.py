@@ -112,7 +112,8 @@ def enable(model: torch.nn.Module, *, cache_format: str | None = None) -> None:
         model: a transformers model with multi-head latent attention, such as DeepSeek-V3 or V3.2.
         cache_format: "bf16", "fp16", "fp8", "mxfp4" or "v3.2" (656 bytes a token). By default,
             "fp16" for an fp16 model and "bf16" for any other. An indexer's keys have 16 bits under
-            the first two, and are fp8 under the rest.
+            the first two, and are fp8 under the rest. With "fp8" a layer has one scale, which grows
+            with its tokens. A cache keeps the format in which it began.
     """
     forwards = build_forwards(model, cache_format)
     tokens = [forward.example_token() for forward in forwards]

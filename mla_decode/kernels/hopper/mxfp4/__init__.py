@@ -1,5 +1,5 @@
 """Hopper's kernel for up to 16 query rows of MXFP4, in Gluon with some PTX.
 
-On long sequences it is about a tenth faster than cuda/memory_bound.cu, which takes every other call
-of few rows. Nothing else uses this folder, so it can go once that kernel has caught up.
+It stays the default until cuda/mxfp4.cu is shown to be right and faster on a GPU. Nothing else uses
+this folder, so it can then go.
 """

@@ -1,4 +1,4 @@
-"""An L2 eviction policy for the pipeline's copies, which Triton has no way to give them.
+"""An L2 eviction policy for the pipeline's copies, which Triton 3.6 has no way to give them.
 
 The kernel leaves its choice in a PTX register, and `apply_copy_policy`, a pass between Triton and
 ptxas, hands that register to every asynchronous copy. Results are the same without it.
