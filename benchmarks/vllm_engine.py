@@ -164,6 +164,17 @@ class Engine:
         self._drain()
         return elapsed
 
+    def first_token_gpu_time(self, new_tokens: int) -> float:
+        """How long the GPU is busy, when all contexts get a turn. The rest waits for the host."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.first_token_time(new_tokens, len(self.contexts))
+        on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        busy = reached = 0.0
+        for start, end in sorted((e.time_range.start, e.time_range.end) for e in on_gpu):
+            busy += max(end - max(start, reached), 0)  # kernels may overlap
+            reached = max(reached, end)
+        return busy / 1e6
+
 
 _engine: Engine  # of a worker process
 
@@ -200,10 +211,10 @@ def _tokens_a_second(batch: int, seconds: float) -> str:
     return f"{batch / seconds:,.0f}"
 
 
-def measure(workers: list[Any], title: str) -> None:
+def measure(workers: list[Any], title: str, turns_only: bool) -> None:
     ours, default = (worker.submit(_call, "name").result() for worker in workers)
     print(f"| {title} | {ours} | {default} | Our time over its |\n|---|---|---|---|")
-    for batch, length in SHAPES:
+    for batch, length in SHAPES[-1:] if turns_only else SHAPES:
         for filling in [worker.submit(_call, "fill_cache", batch, length) for worker in workers]:
             filling.result()
         shape, rate = f"{batch} x {length:,}", functools.partial(_tokens_a_second, batch)
@@ -213,6 +224,9 @@ def measure(workers: list[Any], title: str) -> None:
         who = f"{turns} turns" if turns == batch else f"1 turn among {batch - 1} generating"
         times = _compare(workers, "first_token_time", new_tokens, turns)
         _print_row(f"{who}, {length:,} + {new_tokens}: ms to the first token", times, _milliseconds)
+    for new_tokens in NEW_TOKENS:  # last, as a profiler slows later launches
+        times = _compare(workers, "first_token_gpu_time", new_tokens)
+        _print_row(f"{batch} turns, + {new_tokens}: ms that the GPU is busy", times, _milliseconds)
 
 
 @contextlib.contextmanager
@@ -241,10 +255,12 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=16)
     parser.add_argument("--layers", type=int, default=61, help="the defaults take 50 GB")
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--turns-only", action="store_true", help="only the follow-up turns' shape")
     options = parser.parse_args()
     with engines(options.heads, options.layers, options.kv_cache_dtype) as workers:
         gpu = torch.cuda.get_device_name()
-        measure(workers, f"{gpu}, {options.layers} layers of {options.heads} heads")
+        title = f"{gpu}, {options.layers} layers of {options.heads} heads"
+        measure(workers, title, options.turns_only)
 
 
 if __name__ == "__main__":
