@@ -76,6 +76,18 @@ class Engine(NamedTuple):
         if missing:
             raise self._misfit(f"there is nothing to override for {', '.join(missing)}")
 
+    def require_names(self, owner: object, *names: str) -> None:
+        """Check that a module, class or object of the engine's still has these attributes."""
+        if missing := [name for name in names if not hasattr(owner, name)]:
+            title = getattr(owner, "__name__", type(owner).__name__)
+            raise self._misfit(f"{title} has no {', '.join(missing)}")
+
+    def replace(self, owner: object, **replacements: object) -> None:
+        """Set attributes that must exist. A new one would never be read."""
+        self.require_names(owner, *replacements)
+        for name, value in replacements.items():
+            setattr(owner, name, value)
+
     def _misfit(self, cause: str) -> RuntimeError:
         return RuntimeError(
             f"mla_decode's backend does not fit this {self.name}, as {cause}. It is tested with "

@@ -72,18 +72,16 @@ class DenseBuilder(CommonBuilder, MLACommonMetadataBuilder):
     def warm_up(self) -> Iterator[str]:
         impl, dtype, device = self.layer.impl, self.model_config.dtype, self.device
         indices = torch.zeros(2, dtype=torch.int32, device=device)
-        token = torch.empty(1, impl.head_size, dtype=dtype, device=device)
         for causal in (True, False) if self.non_causal_multi_token_decode else (True,):
             yield from mla_decode.warmup(
                 impl.example_query(dtype, device),
                 impl.as_cache(self.layer.kv_cache, self.layer._k_scale),
                 mla_decode.BlockTable(indices[None], indices[:1]),
                 max_q_len=self.reorder_batch_threshold,
-                tokens=token.split([impl.kv_lora_rank, impl.qk_rope_head_dim], dim=1),
-                slots=indices[:1].long(),
                 qo_indptr=indices,
                 causal=causal,
                 shard=self._shard(indices[:1]) if causal else None,
+                **impl.example_write(dtype, device),
                 **impl.options,
             )
 

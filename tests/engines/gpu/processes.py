@@ -28,6 +28,8 @@ class Scenario:
     options: dict  # of vllm.LLM
     work: str = "conversations"
     scale_factor: float = 1.0  # any other plants a fault in our backend
+    weight_factor: float = 1.0  # and here, one in our indexer's scores
+    hides_deep_gemm: bool = False
     environment: dict = dataclasses.field(default_factory=dict)
 
 
@@ -59,11 +61,12 @@ def python_process(arguments, environment, log):
 
 
 def assert_announced(log):
-    """One line says that our GPU kernels serve."""
+    """One line says that our GPU kernels serve. Returns it."""
     version = re.escape(mla_decode.__version__)
     [line] = re.findall(rf"mla_decode {version} decodes with kernels: .* Warm-up took .*", log)
     print(line)
     assert "torch" not in line
+    return line
 
 
 def _rank_environment(rank, ranks, port):

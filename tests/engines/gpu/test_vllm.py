@@ -6,6 +6,7 @@ vLLM's default backend on the same model and prompts, and a planted fault must e
 
 import concurrent.futures
 import functools
+import importlib.metadata
 import os
 
 import pytest
@@ -17,12 +18,14 @@ from servers import serving
 DENSE, SPARSE = dict(attention_backend="MLA_DECODE"), dict(attention_backend="MLA_DECODE_SPARSE")
 FP8, PACKED = dict(kv_cache_dtype="fp8"), dict(kv_cache_dtype="fp8_ds_mla")
 MTP = dict(speculative_config=dict(method="mtp", num_speculative_tokens=3))
-TWO_RANKS = dict(
+TWO_DRAFTS = dict(speculative_config=dict(method="mtp", num_speculative_tokens=2))
+OUR_SCORES = dict(additional_config=dict(mla_decode_scores=True))
+TENSOR_PARALLEL = dict(
     tensor_parallel_size=2,
-    decode_context_parallel_size=2,
     distributed_executor_backend="external_launcher",
     disable_custom_all_reduce=True,
 )
+TWO_RANKS = TENSOR_PARALLEL | dict(decode_context_parallel_size=2)
 ENGINES = {
     "vllm-bf16": Scenario("dense", {}),
     "vllm-fp8": Scenario("dense", FP8),
@@ -36,6 +39,15 @@ ENGINES = {
     "sparse-656": Scenario("sparse", SPARSE | PACKED),
     "mtp": Scenario("dense", DENSE | MTP),
     "sparse-mtp": Scenario("sparse", SPARSE | PACKED | MTP),
+    "scores-deep-gemm-off": Scenario(
+        "sparse", SPARSE | PACKED, environment={"VLLM_USE_DEEP_GEMM": "0"}
+    ),
+    "scores-deep-gemm-absent": Scenario(
+        "sparse", SPARSE | PACKED | TWO_DRAFTS, hides_deep_gemm=True
+    ),
+    "scores-on-request": Scenario("sparse", SPARSE | PACKED | OUR_SCORES),
+    "scores-negated": Scenario("sparse", SPARSE | PACKED | OUR_SCORES, weight_factor=-1),
+    "shared-prefill": Scenario("sparse", SPARSE | PACKED | OUR_SCORES | TENSOR_PARALLEL),
     "two-ranks": Scenario("dense", DENSE | TWO_RANKS),
     "two-ranks-mtp": Scenario("dense", DENSE | TWO_RANKS | MTP),
     "wrong-scale": Scenario("dense", DENSE, scale_factor=0.9),
@@ -110,7 +122,9 @@ def test_it_is_as_accurate_as_vllms_default(names, engines, errors_of):
     assert (errors_of(ours) < LIMITS * errors_of(default)).all()
 
     assert result["backends"] == [options["attention_backend"]]
-    assert_announced(result["log"])
+    line = assert_announced(result["log"])
+    assert ("scores come from vLLM" in line) == (ENGINES[ours].model == "sparse")
+    assert not any(result["score_launches"].values())
     assert sum(request["cached"] >= 256 for request in result["follow_ups"]) >= 8
     if "speculative_config" in options:
         print(f"{result['accepted']} of {result['drafts']} drafts were accepted")
@@ -119,6 +133,32 @@ def test_it_is_as_accurate_as_vllms_default(names, engines, errors_of):
 
 @needs(("wrong-scale", "vllm-bf16"), ("sparse-wrong-scale", "vllm-sparse-656"))
 def test_a_scale_that_is_wrong_by_a_tenth_is_caught(names, errors_of):
+    faulty, default = names
+    assert (errors_of(faulty) > LIMITS * errors_of(default)).all()
+
+
+@needs(
+    ("scores-deep-gemm-off", "vllm-sparse-656"),
+    ("scores-deep-gemm-absent", "vllm-sparse-656"),
+    ("scores-on-request", "vllm-sparse-656"),
+    ("shared-prefill", "vllm-sparse-656"),
+)
+def test_our_scores_serve_as_well_as_deep_gemms(names, engines, errors_of):
+    ours, default = names
+    result = engines[ours].result()
+    assert (errors_of(ours) < LIMITS * errors_of(default)).all()
+
+    print(launches := result["score_launches"])
+    assert launches["prefill"] and launches["decode"] and launches["in a graph"]
+    assert not launches["not warmed up"]
+    assert "scores come from mla_decode" in assert_announced(result["log"])
+    if ours == "shared-prefill" and not importlib.metadata.version("vllm").startswith("0.33."):
+        assert result["heads"] == [8, 16]  # a rank's own to decode, and all for its share
+
+
+@needs(("scores-negated", "vllm-sparse-656"))
+def test_wrong_scores_are_caught(names, errors_of):
+    """So it is our scores that decide which tokens are selected."""
     faulty, default = names
     assert (errors_of(faulty) > LIMITS * errors_of(default)).all()
 

@@ -3,11 +3,13 @@
 python vllm_generate.py CHECKPOINT SETTINGS_AS_JSON RESULT_FILE
 """
 
+import collections
 import json
 import random
 import sys
 from pathlib import Path
 
+import torch
 from checkpoints import CANDIDATES, VOCABULARY
 
 # The longer ones are prefilled in chunks, and hold more than a sparse model's top-k.
@@ -93,13 +95,50 @@ def plant_fault(factor):
     real_decode, mla_decode.decode = mla_decode.decode, decode
 
 
+def watch_scores(weight_factor):
+    """Counts the launches of our scoring kernel, and those that had to compile it first."""
+    from mla_decode.kernels.indexer.launch import ScoreLaunch
+
+    def launch(self, operands):
+        counts["prefill" if operands.table is None else "decode"] += 1
+        counts["in a graph"] += torch.cuda.is_current_stream_capturing()
+        counts["not warmed up"] += self.binary.compiled is None
+        if weight_factor != 1:
+            operands = operands._replace(weights=operands.weights * weight_factor)
+        real_launch(self, operands)
+
+    counts = collections.Counter({"prefill": 0, "decode": 0, "in a graph": 0, "not warmed up": 0})
+    real_launch, ScoreLaunch.__call__ = ScoreLaunch.__call__, launch
+    return counts
+
+
+def watch_heads():
+    """Collects the numbers of heads that `decode` is called with."""
+    import mla_decode
+
+    def decode(q, *arguments, **options):
+        heads.add((q if isinstance(q, torch.Tensor) else q[0]).shape[1])
+        return real_decode(q, *arguments, **options)
+
+    heads, real_decode, mla_decode.decode = set(), mla_decode.decode, decode
+    return heads
+
+
 def main(folder, settings, result_file):
+    if settings["hides_deep_gemm"]:
+        sys.modules["deep_gemm"] = sys.modules["vllm.third_party.deep_gemm"] = None
+    if settings["options"].get("tensor_parallel_size", 1) > torch.cuda.device_count():
+        from vllm.v1.attention.ops import cp_common
+
+        cp_common.symm_mem_available = False  # it needs a GPU for each rank
+    launches, heads = watch_scores(settings["weight_factor"]), watch_heads()
     if settings["scale_factor"] != 1:
         plant_fault(settings["scale_factor"])
     llm = start(folder, settings["options"])
     random.seed(1)
     result = {"conversations": conversations, "repeats": repeats}[settings["work"]](llm)
     result["backends"] = llm.apply_model(backends_in)[0]
+    result["score_launches"], result["heads"] = launches, sorted(heads)
     counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     result["drafts"] = counters.get("vllm:spec_decode_num_draft_tokens", 0)
     result["accepted"] = counters.get("vllm:spec_decode_num_accepted_tokens", 0)

@@ -1,5 +1,6 @@
 """All that is mocked to run vLLM's GPU wheel on a CPU. Each worker process imports this module."""
 
+import cache_op  # noqa: F401
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability

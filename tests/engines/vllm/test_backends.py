@@ -6,6 +6,7 @@ replay is a second call with the first call's metadata. There is no engine: `Run
 
 import types
 
+import cache_op  # noqa: F401
 import pytest
 import torch
 import vllm
@@ -20,7 +21,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 import mla_decode
-from mla_decode.integrations.vllm import dense
+from mla_decode.integrations.vllm import common, dense
 from mla_decode.integrations.vllm.common import LONGEST_DECODE
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -43,7 +44,7 @@ def one_rank(tmp_path_factory):
     distributed.destroy_distributed_environment()
 
 
-def engine_config(cache_type, dtype, latent, rope, drafts):
+def engine_config(cache_type, dtype, latent, rope, drafts, ranks):
     config = VllmConfig()
     widths = dict(kv_lora_rank=latent, qk_rope_head_dim=rope)
     widths.update(qk_nope_head_dim=HEAD_WIDTH, v_head_dim=HEAD_WIDTH)
@@ -60,6 +61,7 @@ def engine_config(cache_type, dtype, latent, rope, drafts):
     config.cache_config.cache_dtype, config.cache_config.block_size = cache_type, BLOCK
     config.scheduler_config.max_num_seqs = BATCH
     config.kernel_config.enable_jit_warmup = False
+    config.parallel_config.tensor_parallel_size = ranks
     return config, widths
 
 
@@ -74,7 +76,10 @@ class Runner:
         self.q_len, self.sinks = options.pop("q_len", 1), options.get("sinks")
         self.causal = not options.get("non_causal_multi_token_decode")
         layers_in_a_block, tokens = options.pop("layers_in_a_block", 1), options.pop("tokens", 0)
-        config, dimensions = engine_config(cache_type, dtype, *widths, self.q_len - 1)
+        # On a GPU, a warm-up compiles kernels that a test never runs.
+        warms_up = options.pop("warms_up", DEVICE.type == "cpu")
+        ranks = options.pop("ranks", 1)
+        config, dimensions = engine_config(cache_type, dtype, *widths, self.q_len - 1, ranks)
         backend = AttentionBackendEnum["MLA_DECODE_SPARSE" if sparse else "MLA_DECODE"].get_class()
         tokens = tokens or BATCH * self.q_len
         self.selected = self.buffer(tokens, TOP_K)
@@ -102,6 +107,7 @@ class Runner:
             else:
                 spec = backend.customize_spec(self.layer.get_kv_cache_config(config).spec)
             self.builder = backend.get_builder_cls()(spec, ["layer.0"], config, DEVICE)
+            self.builder._warm = not warms_up
 
         blocks = BATCH * LONGEST // BLOCK
         width = spec.state_content_size_bytes // spec.dtype.itemsize
@@ -189,11 +195,16 @@ class Runner:
         raw = self.layer.kv_cache[self.table[request].long()].flatten(0, 1)
         if self.cache_type == "fp8":
             return raw.view(torch.float8_e4m3fn).double() * FP8_SCALE
+        if self.cache_type == "mxfp4_mla":
+            codes = torch.stack([raw[:, :256] & 15, raw[:, :256] >> 4], 2).flatten(1).long()
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE).double()
+            scales = (raw[:, 256:].double() - 127).exp2().repeat_interleave(32, 1)
+            return torch.cat([sizes, -sizes])[codes] * scales
         if self.cache_type != "fp8_ds_mla":
             return raw.double()
         codes, scales, rope = (part.contiguous() for part in raw.split([512, 16, 128], 1))
         scales = scales.view(torch.float32).repeat_interleave(128, 1)
-        latent = codes.view(torch.float8_e4m3fn).double() * scales
+        latent = codes.view(common.current_platform.fp8_dtype()).double() * scales
         return torch.cat([latent, rope.view(torch.bfloat16).double()[:, : self.widths[1]]], 1)
 
     def error(self, step=1):
@@ -205,7 +216,8 @@ class Runner:
             if self.sparse:
                 seen = self.selected[row][self.selected[row] >= 0].long()
             tokens, given = self.stored(request)[seen], self.context[request, seen].double()
-            assert ((tokens - given).norm(dim=1) < 0.05 * given.norm(dim=1)).all()
+            rounding = 0.2 if self.cache_type == "mxfp4_mla" else 0.05
+            assert ((tokens - given).norm(dim=1) < rounding * given.norm(dim=1)).all()
             latent, rope = tokens.split(self.widths, 1)
             q_plain, q_rope = self.q[row].double().split([HEAD_WIDTH, self.widths[1]], 1)
             q_latent = torch.einsum("hd,hdl->hl", q_plain, weight[:, 0])
@@ -245,6 +257,38 @@ def test_a_captured_step_replays_with_new_lengths(case):
         errors.append(runner.error())
     print(f"{case} on {DEVICE}: largest relative error {max(errors):.1e}")
     assert all(error < LIMIT for error in errors)
+
+
+@pytest.mark.parametrize(("cache_type", "rope"), [("fp8_ds_mla", 64), ("mxfp4_mla", 0)])
+def test_the_packed_caches_of_an_mi300(cache_type, rope, monkeypatch):
+    if IS_OLDEST and cache_type == "mxfp4_mla":
+        pytest.skip("this release has no such cache")
+    platform = types.SimpleNamespace(fp8_dtype=lambda: torch.float8_e4m3fnuz)
+    monkeypatch.setattr(common, "current_platform", platform)
+    runner = Runner(sparse=True, cache_type=cache_type, widths=(512, rope))
+    runner.forward(runner.prepare([70, LONGEST]))
+    assert runner.error() < LIMIT
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="this release does not share a prefill among ranks")
+def test_a_prefill_that_ranks_share_is_warmed_up_and_served(monkeypatch):
+    """vLLM is configured for two ranks, but its group has one, whose share is then everything."""
+
+    def warmup(q, *arguments, **options):
+        warmed.append(q.shape[1:] if isinstance(q, torch.Tensor) else "pair")
+        return ()
+
+    warmed = []
+    monkeypatch.setattr(mla_decode, "warmup", warmup)
+    runner = Runner(sparse=True, tokens=10, ranks=2, shardq_eligible=True, warms_up=True)
+    runner.builder.vllm_config.attention_config.sparse_mla_shard_q_min_tokens = 9
+    metadata = runner.prepare([40, LONGEST], q_lens=[1, 9])
+    runner.forward(metadata)
+    assert metadata.shardq.num_tokens_per_rank == [9] and runner.error() < LIMIT
+    assert warmed == ["pair", (HEADS, 576), (2 * HEADS, 576)]
+
+    sinks = torch.zeros(HEADS, device=DEVICE)  # of which a rank has only its own
+    assert not Runner(sparse=True, ranks=2, shardq_eligible=True, sinks=sinks).layer.use_shardq
 
 
 def test_ragged_drafts():
@@ -315,9 +359,9 @@ def test_context_parallel_ranks_merge_to_the_whole(sparse, q_lens, interleave, c
         part.write(held.flatten(0, 1), part.slot_of[:, : held.shape[1]].flatten())
         part.selected.copy_(whole.selected)
         lengths = get_dcp_local_seq_lens(whole.lengths, ranks, rank, interleave)
-        common = whole.common.replace(block_table_tensor=part.table, dcp_local_seq_lens=lengths)
+        local = whole.common.replace(block_table_tensor=part.table, dcp_local_seq_lens=lengths)
         results.append(
-            impl.forward_mqa(q, part.layer.kv_cache, builder.build(0, common), part.layer)
+            impl.forward_mqa(q, part.layer.kv_cache, builder.build(0, local), part.layer)
         )
 
     merged, _ = mla_decode.merge_shards(*zip(*results, strict=True))
@@ -343,7 +387,7 @@ def test_warmup_is_given_the_call_that_follows(sparse, monkeypatch):
     calls = {}
     spy("warmup"), spy("decode")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    runner = Runner(sparse, "fp8", q_len=4, layers_in_a_block=2)
+    runner = Runner(sparse, "fp8", q_len=4, layers_in_a_block=2, warms_up=True)
     metadata = runner.prepare([40, 9])
     assert list(calls) == ["warmup"]
     runner.forward(metadata)

@@ -39,6 +39,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 changed = [member.name for member in AttentionBackendEnum if member.is_overridden()]
 assert changed == ["MLA_DECODE", "MLA_DECODE_SPARSE"], changed
 assert "mla_decode.integrations.vllm.common" not in sys.modules
+assert "mla_decode.integrations.vllm.scoring" not in sys.modules
 """
     choice = pickle.dumps(backend("MLA_DECODE"))
     subprocess.run([sys.executable, "-c", script], input=choice, check=True)
@@ -56,6 +57,7 @@ assert "mla_decode.integrations.vllm.common" not in sys.modules
         ("MLA_DECODE", dict(kv_cache_dtype="fp8_e5m2"), "kv_cache_dtype not supported"),
         ("MLA_DECODE", dict(kv_cache_dtype="fp8_ds_mla", dtype=torch.float16), "--dtype bfloat16"),
         ("MLA_DECODE", dict(kv_cache_dtype="fp8_ds_mla", head_size=320), "320 values a token"),
+        ("MLA_DECODE_SPARSE", dict(use_sparse=True, kv_cache_dtype="mxfp4_mla"), "without RoPE"),
     ],
 )
 def test_vllm_is_told_why_a_configuration_is_refused(name, changes, reason):
