@@ -127,7 +127,7 @@ def _entry_from_record(record: Any, version: int) -> Entry:
         tiling = Tiling(
             block_n=_field(record, "tile", int, powers_of_two),
             block_m=_field(record, "rows", int, powers_of_two),
-            warps=_field(record, "warps", int, powers_of_two),
+            warps=_field(record, "warps", int),
             stages=_field(record, "stages", int),
             arithmetic=_field(record, "arithmetic", str),
             non_temporal=_field(record, "non_temporal", bool),

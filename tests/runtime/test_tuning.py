@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from devtools.offline import example_cache, on_target
+from devtools.offline import SMS, example_cache, on_target
 from mla_decode import BlockTable, Contiguous, TopK, TuningTable, custom_kernel, generate_input
 from mla_decode.core.device import Device
+from mla_decode.formats.catalog import FORMATS
 from mla_decode.kernels.aiter import AiterKernel
 from mla_decode.kernels.hopper.choice import GLUON_MXFP4, TILINGS
 from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.problem.call import Shape
 from mla_decode.runtime.dispatch import choose
+from mla_decode.runtime.registry import KERNELS
 from mla_decode.runtime.table_file import table_from_document, table_to_document
 from mla_decode.runtime.tuning import Entry
 from mla_decode.tools.workload import Case, Workload
@@ -58,6 +60,21 @@ def test_every_entry_of_version_1_serves(arch, monkeypatch):
                     GLUON_MXFP4 if is_kept else TILINGS[record["kv_format"]][tiling.block_m > 16]
                 )
             assert config == Config(record["kernel"], tiling, record["workers"])
+
+
+@pytest.mark.parametrize("arch", SMS)
+def test_every_tiling_that_tune_can_save_opens_and_is_the_one_that_runs(arch, tmp_path):
+    device = Device(arch, arch, SMS[arch])
+    offered = [
+        (kernel, name, Config(kernel.name, tiling, 3))
+        for kernel in KERNELS
+        for name in dict.fromkeys(cache_format.name for cache_format in FORMATS)
+        for tiling in kernel.tilings(name, device)
+    ]
+    entries = [Entry(Shape(name, 16, 1, 2, 40), config, 1.0) for _, name, config in offered]
+    (path := tmp_path / "t.json").write_text(TuningTable(device, entries)._text)
+    assert entries and set(TuningTable.load(path)._entries) == set(entries)
+    assert all(kernel.adopt(config, name, device) == config for kernel, name, config in offered)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
