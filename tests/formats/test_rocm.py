@@ -16,6 +16,7 @@ from tests.support.flash_calls import assert_flash_exact, sparse_call
 from tests.support.gfx950_cases import two_cache_case
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+SLOW = pytest.mark.slow
 
 
 def _only_value(cache):
@@ -63,21 +64,15 @@ def test_round_trip(kv_format):
     assert error / 2 < relative_error(restored, values.double()) < error
 
 
-@pytest.mark.also_emulated
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ("v4-fnuz", "v4"),  # vLLM on MI300
+        pytest.param("v4-fnuz", "v4", marks=pytest.mark.also_emulated("portable")),  # vLLM's MI300
+        pytest.param("mxfp4-no-rope", None, marks=pytest.mark.also_emulated("portable")),
         ("v3.2-fnuz", None),
-        ("mxfp4-no-rope", None),
-        *(
-            pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in [
-                ("v4.1-fp8", "v4.1-fp8-fnuz"),
-                ("v3.2-no-rope-fnuz", None),
-                ("mxfp4-bf16-rope", None),
-            ]
-        ),
+        pytest.param("v3.2-no-rope-fnuz", None, marks=SLOW),
+        pytest.param("v4.1-fp8", "v4.1-fp8-fnuz", marks=SLOW),
+        pytest.param("mxfp4-bf16-rope", None, marks=[SLOW, pytest.mark.also_emulated("gfx950")]),
     ],
 )
 def test_attention(engine, first, second):
