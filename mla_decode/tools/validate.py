@@ -38,6 +38,8 @@ _OTHER_CASES = [
     Case(9, 1500, "mxfp4", 8, 3, "indices", ragged=True),
     Case(9, 1500, "fp16", 20, 1, "paged", ragged=True),
     Case(9, 1500, "v3.2-no-rope", 16, 1, "topk", ragged=True),
+    Case(9, 1500, "mxfp4-no-rope", 16, 1, "topk", ragged=True),
+    Case(9, 1500, "v4-fnuz", 16, 1, "topk", topk=128, extra_format="v4", sink=True),
 ]
 
 
