@@ -130,7 +130,7 @@ def test_a_token_has_the_same_bits_verified_or_decoded_alone(engine, kv_format, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kv_format", ["fp8", "bf16"])
+@pytest.mark.parametrize("kv_format", ["fp8", "bf16", "mxfp4"])
 def test_batch_invariance_over_a_million_tokens_with_a_mean(kernel, kv_format):
     def shift(q, sequences):
         sequences[0][:] += normal(576, seed=5) * 2

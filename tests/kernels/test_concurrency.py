@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from mla_decode import decode, write_cache
+from mla_decode.kernels.hopper.choice import COMPUTE_BOUND, CUDA_MXFP4
 from tests.support.cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case, normal
 
 
@@ -95,10 +96,11 @@ def test_repeated_calls_give_the_same_bits(kernel, kv_format, lengths):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("sms", "lengths"), [(64, [4096] * 8), (16, [1000]), (8, [3000])])
-def test_a_green_context_with_fewer_sms(kernel, sms, lengths):
+@pytest.mark.parametrize("kv_format", ["fp8", "mxfp4"])
+def test_a_green_context_with_fewer_sms(kernel, kv_format, sms, lengths):
     if torch.version.hip:
         pytest.skip("green contexts are NVIDIA's")
-    case = make_case(lengths, "fp8", "paged", heads=128 if sms == 8 else 16)
+    case = make_case(lengths, kv_format, "paged", heads=128 if sms == 8 else 16)
     kernel(case)  # the same call has run on the whole GPU
     context = torch.cuda.GreenContext.create(num_sms=sms, device_id=DEVICE.index)
     stream, graph = context.Stream(), torch.cuda.CUDAGraph()
@@ -122,9 +124,11 @@ def _hold_an_sm(flag, seen):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("heads", [16, 128])
-def test_a_call_ends_while_a_kernel_on_another_stream_waits_for_it(kernel, heads):
-    case = make_case([40000], "fp8", "paged", heads=heads)
+@pytest.mark.parametrize(("kv_format", "heads"), [("fp8", 16), ("fp8", 128), ("mxfp4", 16)])
+def test_a_call_ends_while_a_kernel_on_another_stream_waits_for_it(kernel, kv_format, heads):
+    if (kernel.name, kv_format) == ("hopper", "mxfp4"):  # the Gluon kernel needs the whole GPU
+        kernel.force(tiling=COMPUTE_BOUND if kernel.is_wide else CUDA_MXFP4)
+    case = make_case([40000], kv_format, "paged", heads=heads)
     alone, flag, seen = kernel(case)[0], ints([1]), ints([0])
     waiting, decoding = torch.cuda.Stream(), torch.cuda.Stream()
     for is_trial in (False, *[True] * 5):  # loading a kernel or allocating could wait for the GPU

@@ -60,6 +60,16 @@ def test_blocks_that_differ_widely_at_the_ends_of_the_range(mxfp4, power):
     assert_exact(mxfp4(case), case)
 
 
+@pytest.mark.gpu
+def test_an_accumulator_that_is_set_aside_is_rescaled(mxfp4):
+    def rise(q, sequences):
+        q[..., 512:] = torch.linspace(1, 2, 16)[:, None]
+        sequences[0][:, 512:] = torch.linspace(0, 6, len(sequences[0]))[:, None]
+
+    case = make_case([2**16 + 4000], "mxfp4", q_gain=0.1, edit=rise)
+    assert_exact(mxfp4(case, batch_invariant=True), case)
+
+
 @pytest.mark.emulated("sm_90")
 @pytest.mark.parametrize(
     ("old", "new"),

@@ -138,6 +138,7 @@ struct Codes {
       }
     }
     present = stage.present;
+    fence_async_proxy();  // these loads must end before the next copy into the stage begins
     __syncwarp();
     mbarrier_arrive_if(role.lane == 0, emptied);
   }
