@@ -28,6 +28,7 @@ class IndexCache:
     - "rows": each key's codes are together, and its scale is fp32. This is assumed if none is
       given, with a warning on GPUs where the engines also hold another.
     - "tiled", on ROCm: the same, but the codes of 16 keys are interleaved, 16 bytes at a time.
+      Code d of key t is at byte `2048 * (t // 16) + 256 * (d // 16) + 16 * (t % 16) + d % 16`.
     - "rows-e8m0", in vLLM on sm_100: a scale is four copies of an E8M0.
     """
 
