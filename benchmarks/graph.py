@@ -13,6 +13,7 @@ from mla_decode.reference import relative_error
 from mla_decode.tools.read_floor import readers
 from mla_decode.tools.workload import Case, Workload
 
+from .peers import Call
 from .report import Figures, entrants, run_comparison
 
 _ROUNDS = 15
@@ -101,13 +102,15 @@ def replay_microseconds(calls: dict[Any, Sequence[Callable[[], object]]]) -> dic
     }
 
 
-def measure(case: Case, left_out: Sequence[str]) -> Figures:
-    work = Workload(case, device := default_device())
+def workload_of(case: Case) -> Workload:
+    work = Workload(case, default_device())
     work.keywords["sm_scale"] = _SM_SCALE
-    layers = layers_of(work)
-    calls: dict[Any, Any] = {
-        name: [*map(run, layers)] for name, run in entrants(case, left_out).items()
-    }
+    return work
+
+
+def race(work: Workload, runners: dict[str, Callable[[Workload], Call]]) -> Figures:
+    layers, device = layers_of(work), work.device
+    calls: dict[Any, Any] = {name: [*map(run, layers)] for name, run in runners.items()}
     errors = {name: relative_error(calls[name][0](), work.expected) for name in calls}
     words = torch.randint(
         2**31, (len(layers), work.bytes_read() // 64 * 16), device=device, dtype=torch.int32
@@ -116,6 +119,10 @@ def measure(case: Case, left_out: Sequence[str]) -> Figures:
     times = replay_microseconds(calls | dict(enumerate(kernels)))
     read = min(times[at] for at in range(len(kernels)))
     return {**{name: (times[name], errors[name]) for name in calls}, "Read": (read, None)}
+
+
+def measure(case: Case, left_out: Sequence[str]) -> Figures:
+    return race(workload_of(case), entrants(case, left_out))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from mla_decode.kernels.interface import Config
+from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.runtime.registry import KERNELS
 
 from .offline import SMS, compile_problem, example_problem
@@ -27,20 +27,27 @@ class Figures(NamedTuple):
     loop: collections.Counter[str]  # opcodes in one step of the tile loop
     listing: str  # the whole kernel's assembly
     ptx: str  # empty on AMD
+    traffic: int  # bytes that a warp moves to or from shared memory and L1 in that step; 0 on AMD
 
 
-def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> collections.Counter[str]:
-    """The shortest span that a backward branch closes around matrix instructions."""
+def _tile_loop(lines: list[str], label: str, branch: str, opcode: str) -> list[str]:
+    """The opcodes of the shortest span that a backward branch closes around matrix instructions."""
     labels = {m[1]: at for at, line in enumerate(lines) if (m := re.match(label, line))}
     loops = []
     for at, line in enumerate(lines):
         if (jump := re.search(branch, line)) and labels.get(jump[1], at) < at:
             body = lines[labels[jump[1]] : at + 1]
-            loops.append(
-                collections.Counter(m[1] for text in body if (m := re.match(opcode, text)))
-            )
+            loops.append([m[1] for text in body if (m := re.match(opcode, text))])
     matrix = [loop for loop in loops if any(re.search("mfma|wmma|MMA", name) for name in loop)]
-    return min(matrix, key=lambda loop: loop.total(), default=collections.Counter())
+    return min(matrix, key=len, default=[])
+
+
+def _bytes_moved(opcode: str) -> int:
+    """By one NVIDIA warp's load or store, which takes a cycle of shared memory for each 128."""
+    name, *modifiers = opcode.split(".")
+    if name not in ("LDS", "STS", "LDSM", "STSM", "LDG", "LDGSTS"):
+        return 0
+    return 512 if {"128", "4"} & {*modifiers} else 256 if {"64", "2"} & {*modifiers} else 128
 
 
 def _number(pattern: str, text: str) -> int:
@@ -65,13 +72,21 @@ def figures_of(compiled: Any) -> Figures:
         patterns = (
             r"(\.L_x_\d+):",
             r"BRA\b.*\((\.L_x_\d+)\)",
-            r"\s+/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)",
+            r"\s+/\*\w+\*/\s+(?:@(?!!PT)\S+ )?([A-Z][\w.]+)",
         )
         registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
-    loop = _tile_loop(text.splitlines(), *patterns)
-    return Figures(
-        registers, spills, compiled.metadata.shared, loop, text, compiled.asm.get("ptx", "")
-    )
+    opcodes = _tile_loop(text.splitlines(), *patterns)
+    loop = collections.Counter(opcode.split(".")[0] for opcode in opcodes)
+    ptx, traffic = compiled.asm.get("ptx", ""), sum(map(_bytes_moved, opcodes))
+    return Figures(registers, spills, compiled.metadata.shared, loop, text, ptx, traffic)
+
+
+def serial_cycles(figures: Figures, tiling: Tiling) -> float:
+    """An NVIDIA SM's cycles for a token, if issuing and shared memory's traffic never overlap.
+
+    It knows nothing of `wgmma`, or of waiting for memory.
+    """
+    return (figures.loop.total() / 4 + figures.traffic / 128) * tiling.warps / tiling.block_n
 
 
 def measure(
@@ -107,10 +122,10 @@ def main() -> None:
     )
     options = parser.parse_args()
     print(f"{options.arch}, Triton {triton.__version__}.", end=" ")
-    print("Loop: instructions per wave and 64 tokens.\n")
+    print("Loop: instructions per wave and 64 tokens. Cycles: an estimate for an SM and a token.\n")
     print("| Format | Kernel | Tokens, rows, warps, stages | Arithmetic", end=" ")
-    print("| Registers | Spills | Shared KiB | Loop |")
-    print("|---" * 8 + "|")
+    print("| Registers | Spills | Shared KiB | Loop | Cycles |")
+    print("|---" * 9 + "|")
     for kv_format in options.format:
         for config in offered_configs(options.arch, kv_format):
             if options.kernel in (None, config.kernel) and (tiling := config.tiling) is not None:
@@ -119,6 +134,7 @@ def main() -> None:
                     kv_format, config.kernel, ", ".join(map(str, tiling[:4])), tiling.arithmetic,
                     found.registers, found.spills, round(found.shared / 1024),
                     found.loop.total() * 64 // tiling.block_n,
+                    round(serial_cycles(found, tiling)) if found.traffic else "",
                 )  # fmt: skip
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
 

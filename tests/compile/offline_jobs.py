@@ -62,6 +62,7 @@ def overreaching_loads(arch, seed):
     allowed = {
         "products.py": min(map(_alignment, case.q if isinstance(case.q, tuple) else [case.q])),
         "loaders.py": max(_alignment(data), _alignment(scales)),
+        "packed.py": _alignment(data),
         "producer.py": _alignment(scales),
         "output.py": max(_alignment(case.options.get("out", case.q)), 4),
     }

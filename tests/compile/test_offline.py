@@ -11,10 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from devtools.hazards import find_hazards
-from devtools.isa import measure, offered_configs
-from devtools.offline import SMS
+from devtools.isa import measure, offered_configs, serial_cycles
+from devtools.offline import SMS, example_problem
 from mla_decode.core.device import Device
 from mla_decode.kernels.hopper.mxfp4.eviction import TRITONS_WITH_POLICY, apply_copy_policy
+from mla_decode.kernels.portable import PortableKernel
+from mla_decode.kernels.portable.tilings import nvidia_shared_bytes
 from mla_decode.kernels.triton_compat import TRITON_VERSION
 from tests.compile import offline_jobs
 
@@ -112,7 +114,7 @@ def _defaults():
         more = [
             ("fp8", "contiguous", {}), ("v3.2-no-rope", "topk", {}),
             ("fp16", "paged", {"width": 160}), ("v4.1-fp8", "topk", {"extra": "v4.1-fp4"}),
-            ("bf16", "paged", {"batch_invariant": True}),
+            ("bf16", "paged", {"batch_invariant": True}), ("v3.2", "topk", {"heads": 64}),
         ]  # fmt: skip
         for at, (name, *call) in enumerate(calls + more * (arch in ("sm_89", "gfx942"))):
             if not (arch == "gfx1100" and name[0] == "v"):  # it has no tiling for these
@@ -125,9 +127,31 @@ def _defaults():
 def test_portable_defaults_fit_and_do_not_spill(in_child, arch, kv_format, addressing, keywords):
     figures = in_child(measure, arch, kv_format, None, addressing, backend="portable", **keywords)
     assert figures.shared <= _shared_bytes(arch) and _count(figures, "mfma|wmma|MMA")
-    # With batch invariance, the second accumulator may wait on the stack.
-    assert figures.spills <= MORE_SPILLS or "batch_invariant" in keywords
+    if arch.startswith("sm_") and addressing == "topk":  # the scheduler's state waits on the stack
+        assert _count(figures, "LDL|STL") <= figures.loop.total() // 100
+    else:  # with batch invariance, so may the second accumulator
+        assert figures.spills <= MORE_SPILLS or "batch_invariant" in keywords
     assert arch not in ("gfx942", "gfx950") or find_hazards(figures.listing, arch) == []
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "heads", "cycles"),
+    [
+        ("v3.2", 16, 76),
+        pytest.param("v3.2", 128, 106, marks=pytest.mark.every_target),
+        pytest.param("v4", 128, 90, marks=pytest.mark.every_target),
+        pytest.param("v4.1-fp4", 16, 70, marks=pytest.mark.every_target),
+    ],
+)
+def test_a_packed_loop_is_short_and_loads_widely(in_child, kv_format, heads, cycles):
+    call = {"addressing": "topk", "heads": heads, "backend": "portable"}
+    variant = example_problem("sm_90", kv_format, **call).variant
+    tiling = PortableKernel().default_tiling(variant, heads)
+    figures = in_child(measure, "sm_90", kv_format, **call)
+    assert serial_cycles(figures, tiling) <= cycles
+    assert figures.shared <= nvidia_shared_bytes(variant, tiling) <= _shared_bytes("sm_90")
+    assert _count(figures, "LDL|STL") <= figures.loop.total() // 25
+    assert _count(figures, "LDG") <= 48  # up to 20 loads of 16 bytes, then entries and scales
 
 
 @pytest.mark.parametrize("seed", range(-1, 6))

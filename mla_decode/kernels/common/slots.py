@@ -76,6 +76,15 @@ def scale_pointers(source: Source, slots: tl.tensor, F: tl.constexpr, C: tl.cons
 
 
 @triton.jit
+def scale_words(source: Source, slots: tl.tensor, F: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """In a packed cache, pointers to the 32-bit word that has the first scale of C."""
+    rows = _slot_pointers(
+        source.data, slots, F.page_size, F.scale_page_stride, F.scale_token_stride, tl.int32
+    )
+    return rows + (F.scale_start + C.scale_offset) // 4
+
+
+@triton.jit
 def load_cache_scale(source: Source, F: tl.constexpr) -> tl.tensor:
     """The factor on all of a cache's values."""
     scale = 1.0

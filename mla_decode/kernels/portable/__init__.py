@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ...core.device import Device
 from ...formats.catalog import FORMATS
 from ...problem.describe import Problem, Variant
 from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
 from ..interface import Config, Launch, Tiling
-from .tilings import fits_nvidia, portable_tilings
+from .tilings import PACKED_PLACES, nvidia_shared_bytes, portable_tilings
 
 
 class PortableKernel(SplitKvKernel):
@@ -23,18 +25,27 @@ class PortableKernel(SplitKvKernel):
         return portable_tilings(kv_format, device)
 
     def fits(self, variant: Variant, tiling: Tiling) -> bool:
-        return fits_nvidia(variant, tiling) if variant.device.capability else True
+        device = variant.device
+        return not device.capability or (
+            device.capability >= 80 and nvidia_shared_bytes(variant, tiling) <= device.shared_bytes
+        )
 
     def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
-        """Not to one that spills."""
-        if variant.extra is not None and variant.kv.format.scale_place == "page":
-            return tiling.block_n == 16
-        if variant.device.capability and variant.kv.format.name in ("fp8", "bf16"):
-            return tiling.block_m <= 32
-        return tiling.block_m == 16
+        """Not to one that spills much, or that would leave an SM with only four warps."""
+        device, kv_format = variant.device, variant.kv.format
+        if kv_format.scale_place not in PACKED_PLACES:
+            takes_32_rows = device.capability and kv_format.name in ("fp8", "bf16")
+            return tiling.block_m <= (32 if takes_32_rows else 16)
+        if not device.capability:  # a second accumulator or a second term of Q would not fit
+            crowded = variant.batch_invariant or variant.dtypes.q == torch.float16
+            return tiling.block_m == 16 or not crowded
+        if (tiling.block_n, tiling.warps) == (64, 4):
+            return 2 * nvidia_shared_bytes(variant, tiling) < device.shared_bytes
+        return True
 
     def resident_programs(self, problem: Problem, tiling: Tiling) -> int:
-        return 2 if tiling.block_n < 64 and tiling.warps == 4 else 1
+        is_small = problem.variant.device.capability or max(tiling.block_n, tiling.block_m) < 64
+        return 2 if is_small and tiling.warps == 4 else 1
 
     def prepare(self, problem: Problem, config: Config) -> Launch:
         from ..common.two_launches import TwoLaunches

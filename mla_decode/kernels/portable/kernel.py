@@ -28,69 +28,32 @@ from ..common.softmax import (
     update_softmax,
 )
 from ..common.two_launches import leave_notes
-from .loaders import load_section, unpack
-from .products import (
-    count_planes,
-    divides_columns,
-    load_q,
-    operand_type,
-    product,
-    token_axis,
-)
+from .loaders import load_tile
+from .packed import fetch_tile, load_factors
+from .panels import count_value_panels, is_packed, panel
+from .products import count_planes, load_q, scale_all, token_axis
+from .tile import add_values, round_weights, score, score_in_fp8, zeros
 
 
 class SoftmaxState(NamedTuple):
     row_max: tl.tensor  # (rows,)
     sums: tl.tensor  # shaped like the scores
-    acc: tuple  # the latent values, then the RoPE values if V has them
+    acc: tuple  # one for each panel of the values
 
 
 @triton.jit
-def _zeros(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Zeros like a product's result: (rows, WIDTH) on NVIDIA, and (WIDTH, rows) on AMD."""
-    shape: tl.constexpr = (S.block_m, WIDTH) if token_axis(S) == 1 else (WIDTH, S.block_m)
-    return tl.zeros(shape, tl.float32)
-
-
-@triton.jit
-def _add_scores(
-    scores: tl.tensor, q: tl.tuple, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
-) -> tl.tensor:
-    """Adds the product of Q's terms and section C of the tile's keys to the scores."""
-    keys = unpack(tile, token_axis(S) == 1, C, S)
-    for term in tl.static_range(len(q)):
-        for plane in tl.static_range(len(keys)):
-            if token_axis(S) == 1:
-                scores = product(q[term][plane % len(q[term])], keys[plane], scores)
-            elif divides_columns(S) and C.width >= 16 * S.warps:
-                left = keys[plane].reshape(S.block_n, S.warps, keys[0].shape[1] // S.warps)
-                right = q[term][0].reshape(S.warps, left.shape[2], S.block_m)
-                scores += tl.sum(product(left.permute(1, 0, 2), right, None), 0)
-            else:
-                scores = product(keys[plane], q[term][0], scores)
-    return scores
-
-
-@triton.jit
-def _add_values(
-    acc: tl.tuple, weights: tl.tensor, tile: tl.tuple, C: tl.constexpr, S: tl.constexpr
+def _locate(
+    source: Source, span: Span, first: tl.tensor, F: tl.constexpr, S: tl.constexpr
 ) -> tuple:
-    """Adds the product of the weights and section C of the tile to each plane's accumulator."""
-    values, added = unpack(tile, token_axis(S) == 0, C, S), ()
-    for plane in tl.static_range(count_planes(C, S)):
-        if token_axis(S) == 1:
-            added += (product(weights, values[plane], acc[plane]),)
-        else:
-            added += (product(values[plane], weights, acc[plane]),)
-    return added
-
-
-@triton.jit
-def _scale_all(tensors: tl.tuple, factor: tl.tensor) -> tuple:
-    scaled = ()
-    for at in tl.static_range(len(tensors)):
-        scaled += (tensors[at] * factor,)
-    return scaled
+    """The slots of the tile that begins at position `first`, and which of them hold a token."""
+    within = tl.arange(0, S.block_n)
+    if S.addressing == "paged" and F.page_size % S.block_n == 0:  # one page holds the tile
+        slot, found = find_slots(source, span, load_entries(source, span, first, S), first, S)
+        slots, present = slot + within, within < tl.where(found, span.stop - first, 0)
+    else:
+        entries = load_entries(source, span, first + within, S)
+        slots, present = find_slots(source, span, entries, first + within, S)
+    return slots, present
 
 
 @triton.jit
@@ -111,58 +74,61 @@ def _attend_span(
 ) -> SoftmaxState:  # fmt: skip
     """Adds one cache's tokens to the state. CONTINUES says that it already holds another's."""
     TOKENS: tl.constexpr = token_axis(S)
-    PLANES: tl.constexpr = count_planes(F.latent, S)
+    PLANES: tl.constexpr = count_planes(panel(0, F, S), S)
     # Weights are at most 1. Scaled up, the small ones keep their precision in fp16 or fp8.
     WEIGHT_SCALE: tl.constexpr = 2.0**8 if S.arithmetic == "native-fp8" else 2.0**14
-    q_latent, q_rope, scale = load_q(queries, split, F, S)
+    within, rows, factors = tl.arange(0, S.block_n), tl.arange(0, S.block_m), ()
+    if is_packed(F):
+        slots, present = _locate(source, span, span.start, F, S)
+        entries = load_entries(source, span, span.start + S.block_n + within, S)
+        fetched = fetch_tile(source, slots, present, F, S)
+        factors = load_factors(source, slots, present, F, S)
+    q, scale = load_q(queries, split, F, S)
     v_scale = load_cache_scale(source, F)
     scale = tl.expand_dims(scale * load_score_scale(queries) * v_scale, TOKENS)
-    row_max, sums, acc = state
-    acc = split_planes(acc[0], PLANES) + acc[1:]
+    row_max, sums, acc = state.row_max, state.sums, ()
+    for at in tl.static_range(len(state.acc)):
+        acc += split_planes(state.acc[at], PLANES)
     if CONTINUES:
         v_scale = tl.where(v_scale == 0, 2.0**-60, v_scale)
-        acc = _scale_all(acc, WEIGHT_SCALE / v_scale)
-    aside, aside_max = _scale_all(acc, 0.0), row_max
+        acc = scale_all(acc, WEIGHT_SCALE / v_scale)
+    aside, aside_max = scale_all(acc, 0.0), row_max
 
     # Counted from zero, or Triton 3.9 loses track of alignment and loads single elements.
-    for tile in range(tl.cdiv(span.stop - span.start, S.block_n)):
-        first, within = span.start + tile * S.block_n, tl.arange(0, S.block_n)
-        positions = first + within
-        if S.addressing == "paged" and F.page_size % S.block_n == 0:  # one page holds the tile
-            slot, found = find_slots(source, span, load_entries(source, span, first, S), first, S)
-            slots, present = slot + within, within < tl.where(found, span.stop - first, 0)
+    for step in range(tl.cdiv(span.stop - span.start, S.block_n)):
+        first = span.start + step * S.block_n
+        if is_packed(F):
+            scores, tile = score(q, fetched, factors, F, S)
+            scores *= scale
+            # The next tile arrives during the softmax and the second product, as do the entries
+            # of the one after it.
+            slots, arriving = find_slots(source, span, entries, first + S.block_n + within, S)
+            fetched = fetch_tile(source, slots, arriving, F, S)
+            entries = load_entries(source, span, first + 2 * S.block_n + within, S)
         else:
-            entries = load_entries(source, span, positions, S)
-            slots, present = find_slots(source, span, entries, positions, S)
-        latent = load_section(source, slots, present, F, F.latent, S)
-        scores = _zeros(S.block_n, S)
-        if F.rope is not None:
-            rope = load_section(source, slots, present, F, F.rope, S)
-            scores = _add_scores(scores, q_rope, rope, F.rope, S)
-        if S.arithmetic == "native-fp8":
-            # The two sections take different matrix instructions, which LLVM puts too close if
-            # they share an accumulator. Triton would fold a plain sum back into one accumulator.
-            latent_scores = _add_scores(_zeros(S.block_n, S), q_latent, latent, F.latent, S)
-            scores = scores * scale + latent_scores * scale
-        else:
-            scores = _add_scores(scores, q_latent, latent, F.latent, S) * scale
-        scores = hide_unseen(scores, split, positions, present, tl.arange(0, S.block_m), TOKENS, S)
+            slots, present = _locate(source, span, first, F, S)
+            tile = load_tile(source, slots, present, F, S)
+            if S.arithmetic == "native-fp8":
+                scores = score_in_fp8(q, tile, scale, F, S)
+            else:
+                scores = score(q, tile, factors, F, S)[0] * scale
+        scores = hide_unseen(scores, split, first + within, present, rows, TOKENS, S)
         weights, rescale, row_max, sums = update_softmax(scores, row_max, sums, TOKENS)
-        weights = (weights * WEIGHT_SCALE).to(operand_type(F.latent, S.arithmetic))
-        earlier = _scale_all(acc, rescale)
-        added = _add_values(earlier, weights, latent, F.latent, S)
-        if F.latent.width < S.value_width:
-            added += _add_values(earlier[PLANES:], weights, rope, F.rope, S)
-        acc = added
+        weights = round_weights(weights * WEIGHT_SCALE, factors, F, S)
+        if is_packed(F):  # not before the last use of these factors, or a copy would wait for them
+            factors, present = load_factors(source, slots, arriving, F, S), arriving
+        acc = add_values(scale_all(acc, rescale), weights, tile, F, S)
         if not S.split:
-            if (span.start + (tile + 1) * S.block_n) % TOKENS_PER_ACCUMULATOR == 0:
+            if (span.start + (step + 1) * S.block_n) % TOKENS_PER_ACCUMULATOR == 0:
                 aside, aside_max = _add_set_aside(acc, row_max, aside, aside_max, S), row_max
-                acc = _scale_all(acc, 0.0)
+                acc = scale_all(acc, 0.0)
 
     if not S.split:
         acc = _add_set_aside(acc, row_max, aside, aside_max, S)
-    acc = (join_planes(acc[:PLANES]),) + acc[PLANES:]
-    return SoftmaxState(row_max, sums, _scale_all(acc, v_scale / WEIGHT_SCALE))
+    joined = ()
+    for at in tl.static_range(0, len(acc), PLANES):
+        joined += (join_planes(acc[at : at + PLANES]),)
+    return SoftmaxState(row_max, sums, scale_all(joined, v_scale / WEIGHT_SCALE))
 
 
 @triton.jit
@@ -170,11 +136,10 @@ def _store_values(rows: tl.tensor, acc: tl.tuple, wanted: tl.tensor, S: tl.const
     """Stores the accumulators of the `wanted` rows at the pointers `rows`."""
     TOKENS: tl.constexpr = token_axis(S)
     rows, wanted = tl.expand_dims(rows, TOKENS), tl.expand_dims(wanted, TOKENS)
-    columns = tl.expand_dims(tl.arange(0, acc[0].shape[TOKENS]), 1 - TOKENS)
-    tl.store(rows + columns, acc[0], wanted & (columns < S.kv.latent.width))
-    if S.kv.latent.width < S.value_width:
-        rope_columns = tl.expand_dims(tl.arange(0, S.kv.rope.width), 1 - TOKENS)
-        tl.store(rows + S.kv.latent.width + rope_columns, acc[1], wanted)
+    for at in tl.static_range(len(acc)):
+        columns = tl.expand_dims(tl.arange(0, acc[at].shape[TOKENS]), 1 - TOKENS)
+        tl.store(rows + columns, acc[at], wanted)
+        rows += acc[at].shape[TOKENS]
 
 
 @triton.jit
@@ -185,10 +150,10 @@ def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.cons
     ends = no_ends(place)
     while cursor.step < cursor.stop:
         split, cursor = take_split(batch, cursor, place, near, S)
-        acc = (_zeros(S.value_width, S),)
-        if S.kv.latent.width < S.value_width:
-            acc += (_zeros(S.kv.rope.width, S),)
-        state = SoftmaxState(tl.full([S.block_m], LOWEST, tl.float32), _zeros(S.block_n, S), acc)
+        acc = ()
+        for at in tl.static_range(count_value_panels(S)):
+            acc += (zeros(panel(at, S.kv, S).width, S),)
+        state = SoftmaxState(tl.full([S.block_m], LOWEST, tl.float32), zeros(S.block_n, S), acc)
         state = _attend_span(state, queries, batch.kv, split, first_span(split, S), S.kv, S, False)
         if S.extra is not None:
             span = extra_span(split, S)
@@ -206,7 +171,7 @@ def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.cons
             rows += split.first_row
             sinks = load_sinks(results, rows, S)
             inverse = finish_rows(results, rows, wanted, state.row_max, row_sum, sinks)
-            values = _scale_all(state.acc, tl.expand_dims(inverse, TOKENS))
+            values = scale_all(state.acc, tl.expand_dims(inverse, TOKENS))
             _store_values(out_pointers(results, rows, S), values, wanted, S)
 
     if S.split:

@@ -1,4 +1,4 @@
-"""The portable kernel's loaders: from a section of any format to the operands of a product."""
+"""The portable kernel's loaders: from a dense cache's panels to the operands of a product."""
 
 import triton
 import triton.language as tl
@@ -6,18 +6,19 @@ import triton.language as tl
 from ..common.arguments import Source
 from ..common.assembly import GFX950_WIDEN_FP4
 from ..common.slots import code_pointers, scale_pointers
+from .panels import count_key_panels, panel
 from .products import WITHOUT_ASSEMBLY, count_planes, operand_type
 
 
 @triton.constexpr_function
-def _is_nvidia(arch: str) -> bool:
+def is_nvidia(arch: str) -> bool:
     return arch.startswith("sm_")
 
 
 @triton.constexpr_function
 def code_type(encoding: str, arch: str) -> tl.dtype:
     """The type to load codes as. It is uint8 where the target cannot convert the encoding."""
-    e4m3 = arch == "gfx950" or (_is_nvidia(arch) and int(arch[3:]) >= 89)
+    e4m3 = arch == "gfx950" or (is_nvidia(arch) and int(arch[3:]) >= 89)
     types = {"bf16": tl.bfloat16, "fp16": tl.float16}
     types["e4m3"] = tl.float8e4nv if e4m3 else tl.uint8
     types["e4m3fnuz"] = tl.float8e4b8 if arch == "gfx942" else tl.uint8
@@ -43,7 +44,7 @@ def _scaled_code(words: tl.tensor, scales: tl.tensor, CODE: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _widen_e2m1(words: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def widen_e2m1(words: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """(tile, blocks, n) int32 and (tile, blocks, 1) scales, as (tile, blocks, n, ...) bf16."""
     if S.arithmetic == "hardware-mxfp4":
         words, scales = tl.broadcast(words, scales)
@@ -61,16 +62,25 @@ def _widen_e2m1(words: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _load_rows(
+def load_rows(
     rows: tl.tensor, present: tl.tensor, COUNT: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    """(tile, COUNT), padded to a power of two. What is absent or padding is zero."""
-    columns = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
-    wanted = present[:, None]
-    if columns.shape[1] != COUNT:
-        wanted &= columns < COUNT
+    """(tile, COUNT), with zeros for the tokens that are absent."""
     modifier: tl.constexpr = ".cg" if S.non_temporal else ""
-    return tl.load(rows[:, None] + columns, wanted, 0.0, cache_modifier=modifier)
+    columns = tl.arange(0, COUNT)[None, :]
+    return tl.load(rows[:, None] + columns, present[:, None], 0.0, cache_modifier=modifier)
+
+
+@triton.jit
+def decode_scales(codes: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """From bytes to fp32."""
+    if C.scale_encoding == "e8m0":
+        bits = codes.to(tl.int32) << 23
+        scales = tl.where(codes == 255, 0x7FC00000, bits).to(tl.float32, bitcast=True)
+    else:
+        tl.static_assert(C.scale_encoding == "e4m3")
+        scales = widen_fp8(codes, False).to(tl.float32)
+    return scales
 
 
 @triton.jit
@@ -78,52 +88,38 @@ def _load_scales(
     source: Source, slots: tl.tensor, present: tl.tensor, F: tl.constexpr, C: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The block scales of section C, as (tile, blocks, 1) fp32."""
-    scales = _load_rows(scale_pointers(source, slots, F, C), present, C.width // C.block, S)
-    if C.scale_encoding == "e8m0":
-        bits = scales.to(tl.int32) << 23
-        scales = tl.where(scales == 255, 0x7FC00000, bits).to(tl.float32, bitcast=True)
-    elif C.scale_encoding == "e4m3":
-        scales = widen_fp8(scales, False).to(tl.float32)
-    else:
-        tl.static_assert(C.scale_encoding == "fp32")
-    return scales[:, :, None]
+    """The block scales of panel C, as (tile, blocks, 1) fp32."""
+    codes = load_rows(scale_pointers(source, slots, F, C), present, C.width // C.block, S)
+    return decode_scales(codes, C)[:, :, None]
 
 
 @triton.jit
 def _load_values(
     source: Source, slots: tl.tensor, present: tl.tensor, F: tl.constexpr, C: tl.constexpr,
     S: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """Terms that add up to the (tile, width) values. The first is near enough to serve as V."""
-    TYPE: tl.constexpr = operand_type(C, S.arithmetic)
+) -> tl.tensor:  # fmt: skip
+    """The (tile, width) values."""
     if C.encoding == "e2m1":
-        words = _load_rows(
+        words = load_rows(
             code_pointers(source.data, slots, F, C, tl.int32), present, C.width // 8, S
         )
         words = words.reshape(S.block_n, C.width // C.block, C.block // 8)
-        values = _widen_e2m1(words, _load_scales(source, slots, present, F, C, S), S)
+        values = widen_e2m1(words, _load_scales(source, slots, present, F, C, S), S)
         values = values.reshape(S.block_n, C.width)
     else:
         rows = code_pointers(source.data, slots, F, C, code_type(C.encoding, S.arch))
-        values = _load_rows(rows, present, C.width, S)
+        values = load_rows(rows, present, C.width, S)
         if values.dtype == tl.uint8:
             values = widen_fp8(values, C.encoding == "e4m3fnuz")
         elif C.encoding == "e4m3fnuz":
             values = values.to(tl.float32)  # gfx942 has no instruction that goes straight to fp16
-        if C.block > 0:
-            blocks = values.to(tl.float32).reshape(S.block_n, values.shape[1] // C.block, C.block)
-            values = (blocks * _load_scales(source, slots, present, F, C, S)).reshape(values.shape)
-    terms = (_pin(values.to(TYPE), C, S),)
-    if C.scale_encoding == "fp32":  # the other scales leave a value exact in bf16
-        terms += (_pin((values - terms[0].to(tl.float32)).to(TYPE), C, S),)
-    return terms
+    return hide_origin(values.to(operand_type(C, S.arithmetic)), C, S)
 
 
 @triton.jit
-def _pin(values: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Hides scaled values, or on NVIDIA Triton would move the scaling behind shared memory."""
-    if C.block > 0 and _is_nvidia(S.arch):
+def hide_origin(values: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Hides how values were widened, or on NVIDIA Triton would do that behind shared memory."""
+    if (C.block > 0 or C.is_packed) and is_nvidia(S.arch) and not WITHOUT_ASSEMBLY:
         values = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2
         )
@@ -131,21 +127,31 @@ def _pin(values: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_section(
+def _load_panel(
     source: Source, slots: tl.tensor, present: tl.tensor, F: tl.constexpr, C: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Section C of a tile, for `unpack`; zero where not `present`."""
+    """Panel C of a tile, for `unpack`; zero where not `present`."""
     PLANES: tl.constexpr = count_planes(C, S)
     if PLANES == 1:
-        tile = _load_values(source, slots, present, F, C, S)
+        tile = (_load_values(source, slots, present, F, C, S),)
     else:
         rows = code_pointers(source.data, slots, F, C, tl.int16)
-        tile = (_load_rows(rows, present, C.width // PLANES, S),)
+        tile = (load_rows(rows, present, C.width // PLANES, S),)
         if C.block > 0:
             scales = _load_scales(source, slots, present, F, C, S).to(tl.bfloat16)
             scales = scales.broadcast_to(S.block_n, C.width // C.block, C.block // PLANES)
             tile += (scales.reshape(tile[0].shape),)
+    return tile
+
+
+@triton.jit
+def load_tile(
+    source: Source, slots: tl.tensor, present: tl.tensor, F: tl.constexpr, S: tl.constexpr
+) -> tuple:
+    tile = ()
+    for at in tl.static_range(count_key_panels(S)):
+        tile += (_load_panel(source, slots, present, F, panel(at, F, S), S),)
     return tile
 
 
@@ -176,7 +182,7 @@ def _unpacking_ptx(encoding: str, plane: int, arch: str) -> str:
 
 
 @triton.jit
-def _unpack_plane(
+def unpack_plane(
     tile: tl.tuple, PLANE: tl.constexpr, C: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
     ptx: tl.constexpr = _unpacking_ptx(C.encoding, PLANE, S.arch)
@@ -194,13 +200,13 @@ def _unpack_plane(
 
 @triton.jit
 def unpack(tile: tl.tuple, TRANSPOSE: tl.constexpr, C: tl.constexpr, S: tl.constexpr) -> tuple:
-    """The planes of what `load_section` gave; or its terms, if it has one plane."""
+    """The planes of what `load_tile` or `widen_panel` gave."""
     operands = ()
     for at in tl.static_range(len(tile)):
         operands += (tile[at].T if TRANSPOSE else tile[at],)
     if count_planes(C, S) > 1:
         planes = ()
         for plane in tl.static_range(count_planes(C, S)):
-            planes += (_unpack_plane(operands, plane, C, S),)
+            planes += (unpack_plane(operands, plane, C, S),)
         operands = planes
     return operands

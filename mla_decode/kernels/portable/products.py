@@ -1,9 +1,9 @@
 """The portable kernel's matrix products: their orientation, their operand types, and Q.
 
-On AMD tokens are the rows of both products, or each wave would repeat all of QK. On NVIDIA query
-rows are.
+On NVIDIA query rows are the rows of both products. On AMD tokens are, or each wave would repeat all
+of QK, unless a packed cache has enough query rows for every wave.
 
-On NVIDIA a narrow cache is read as 16-bit words, whose planes are unpacked right before each
+On NVIDIA a narrow dense cache is read as 16-bit words, whose planes are unpacked right before each
 product. Q and the accumulator are kept in planes to match.
 """
 
@@ -16,29 +16,37 @@ from ..common.scheduler import Split
 from ..common.slots import query_pointers
 from ..common.softmax import normalizer
 from ..triton_compat import INTERPRETED
+from .panels import count_key_panels, is_packed, panel
 
 WITHOUT_ASSEMBLY = tl.constexpr(INTERPRETED)
 
 
 @triton.constexpr_function
 def token_axis(spec: tl.constexpr) -> int:
-    arch = spec.plain.arch
-    return 0 if arch.startswith("gfx") else 1
+    rows_for_each_wave = is_packed(spec.kv) and spec.plain.block_m >= 16 * spec.plain.warps
+    return 0 if spec.plain.arch.startswith("gfx") and not rows_for_each_wave else 1
 
 
 @triton.constexpr_function
-def divides_columns(spec: tl.constexpr) -> bool:
-    """Whether AMD's waves each score a part of the columns, for want of registers for all of Q."""
+def count_shares(spec: tl.constexpr) -> int:
+    """Into how many parts AMD's waves can divide a panel. A product needs 16 columns."""
+    return 4 if is_packed(spec.kv) or is_packed(spec.extra) else spec.plain.warps
+
+
+@triton.constexpr_function
+def divides_columns(columns: tl.constexpr, spec: tl.constexpr) -> bool:
+    """Whether AMD's waves each score a share of a panel, for want of registers for all of Q."""
     plain = spec.plain
     crowded = plain.block_m > 16 or plain.kv.latent.scale_encoding == "fp32" or plain.extra
-    return plain.arch.startswith("gfx1") or (plain.arch.startswith("gfx") and bool(crowded))
+    divides = token_axis(spec) == 0 and (plain.arch.startswith("gfx1") or bool(crowded))
+    return divides and columns.plain.width >= 16 * count_shares(spec)
 
 
 @triton.constexpr_function
 def count_planes(section: tl.constexpr, spec: tl.constexpr) -> int:
     arch, width = spec.plain.arch, section.plain.width
     encoding, block = section.plain.encoding, section.plain.block
-    if arch.startswith("gfx") or not spec.plain.cache_aligned:
+    if arch.startswith("gfx") or section.plain.is_packed or not spec.plain.cache_aligned:
         planes = 1
     elif encoding == "e2m1":
         planes = 4
@@ -62,13 +70,13 @@ def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_q_section(
-    rows: tl.tensor, wanted: tl.tensor, C: tl.constexpr, S: tl.constexpr
-) -> tl.tensor:
+def _load_q_panel(queries: Queries, split: Split, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     TOKENS: tl.constexpr = token_axis(S)
-    columns = tl.expand_dims(tl.arange(0, triton.next_power_of_2(C.width)), 1 - TOKENS)
-    wanted = tl.expand_dims(wanted, TOKENS) & (columns < C.width)
-    return tl.load(tl.expand_dims(rows, TOKENS) + columns, wanted, 0.0)
+    rows = tl.arange(0, S.block_m)
+    latent, rope = query_pointers(queries, split.first_row + rows, S)
+    pointers = tl.expand_dims(rope if C.is_rope else latent, TOKENS)
+    columns = tl.expand_dims(C.column + tl.arange(0, C.width), 1 - TOKENS)
+    return tl.load(pointers + columns, tl.expand_dims(rows < split.rows, TOKENS), 0.0)
 
 
 @triton.jit
@@ -84,27 +92,30 @@ def _to_terms(q: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tuple:
 
 @triton.jit
 def load_q(queries: Queries, split: Split, F: tl.constexpr, S: tl.constexpr) -> tuple:
-    """The split's Q as terms of its latent part and of its RoPE part, and a (rows,) descale.
+    """The terms of each panel of the split's Q, and a (rows,) descale.
 
     For fp16 or fp8 operands each row is scaled into range. Its scores times the descale undo that.
     """
     TOKENS: tl.constexpr = token_axis(S)
     TYPE: tl.constexpr = operand_type(F.latent, S.arithmetic)
-    rows = tl.arange(0, S.block_m)
-    latent, rope_rows = query_pointers(queries, split.first_row + rows, S)
-    latent = _load_q_section(latent, rows < split.rows, F.latent, S)
-    rope = latent
-    if F.rope is not None:
-        rope = _load_q_section(rope_rows, rows < split.rows, F.rope, S)
+    panels, terms = (), ()
+    for at in tl.static_range(count_key_panels(S)):
+        panels += (_load_q_panel(queries, split, panel(at, F, S), S),)
     descale = tl.full([S.block_m], 1.0, tl.float32)
-    if latent.dtype != TYPE and TYPE != tl.bfloat16:
-        latent, rope = latent.to(tl.float32), rope.to(tl.float32)
-        largest = tl.maximum(tl.max(tl.abs(latent), TOKENS), tl.max(tl.abs(rope), TOKENS))
+    if panels[0].dtype != TYPE and TYPE != tl.bfloat16:
+        largest = tl.max(tl.abs(panels[0].to(tl.float32)), TOKENS)
+        for at in tl.static_range(1, len(panels)):
+            largest = tl.maximum(largest, tl.max(tl.abs(panels[at].to(tl.float32)), TOKENS))
         factor, descale = normalizer(largest, 7 if S.arithmetic == "native-fp8" else 14)
-        latent, rope = (
-            latent * tl.expand_dims(factor, TOKENS),
-            rope * tl.expand_dims(factor, TOKENS),
-        )
-    if F.rope is not None:
-        rope = _to_terms(rope, F.rope, S)
-    return _to_terms(latent, F.latent, S), rope, descale
+        panels = scale_all(panels, tl.expand_dims(factor, TOKENS))
+    for at in tl.static_range(len(panels)):
+        terms += (_to_terms(panels[at], panel(at, F, S), S),)
+    return terms, descale
+
+
+@triton.jit
+def scale_all(tensors: tl.tuple, factor: tl.tensor) -> tuple:
+    scaled = ()
+    for at in tl.static_range(len(tensors)):
+        scaled += (tensors[at] * factor,)
+    return scaled

@@ -46,6 +46,9 @@ _STUB = 'def {}(*_):\n    raise NotImplementedError("left out, as the task never
 _REPLACED = {
     "formats/catalog.py": "FORMATS = (*PLAIN_FORMATS, MXFP4)",
     "kernels/aiter/plan.py": "MI355X_SPLITS = {}  # this file has them in SPLITS",
+    "kernels/portable/packed.py": (
+        "fetch_tile = None  # the task has no packed cache\nload_factors = None\nwiden_panel = None"
+    ),
     "runtime/tuning.py": "def tuned_configs(table, problem):\n    return table.configs(problem)",
 }
 
