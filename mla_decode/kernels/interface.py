@@ -96,7 +96,7 @@ class Kernel:
         return config.tiling is None or config.tiling.arithmetic != "native-fp8"
 
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
-        """All that it offers. Stored tables name them, and skip one that has left this list."""
+        """All that it offers. Stored tables name them, so one that leaves needs an `adopt`."""
         return ()
 
     def default_config(self, problem: Problem) -> Config:

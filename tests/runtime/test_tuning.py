@@ -22,7 +22,7 @@ from mla_decode.runtime.tuning import Entry
 from mla_decode.tools.workload import Case, Workload
 from tests.support.cases import DEVICE, GPU, assert_rows_close
 
-# Their times are placeholders. Those named for a target hold every tiling that version 1 had there.
+# Their times are placeholders. Those named for a target hold every tiling of their version there.
 TABLES = Path(__file__).with_name("tables")
 VERSION_1 = TABLES / "version_1.json"
 SMALL_TILING = Tiling(32, 16, 4, 2)
@@ -60,6 +60,23 @@ def test_every_entry_of_version_1_serves(arch, monkeypatch):
                     GLUON_MXFP4 if is_kept else TILINGS[record["kv_format"]][tiling.block_m > 16]
                 )
             assert config == Config(record["kernel"], tiling, record["workers"])
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "gfx942", "gfx950", "gfx1201"])
+def test_every_entry_of_version_2_serves(arch):
+    path = TABLES / f"version_2_{arch}.json"
+    table = TuningTable.load(path)
+    for entry in table._entries:
+        shape, stored = entry.shape, entry.config
+        dtype = torch.float16 if shape.kv_format == "fp16" else torch.bfloat16
+        q = torch.zeros(2, 16, shape.key_width, dtype=dtype)
+        where = TopK(torch.zeros(2, shape.kv_len, dtype=torch.int32))
+        problem = on_target(arch, q, example_cache(shape.kv_format), where)
+        kernel, config = choose(problem, table)
+        assert (config.kernel, config.partitions) == (stored.kernel.removesuffix("-wide"), 3), entry
+        assert (config.tiling.block_m > 16) == (stored.tiling.block_m > 16), entry
+        if stored.tiling in kernel.tilings(shape.kv_format, problem.variant.device):
+            assert config.tiling == stored.tiling
 
 
 @pytest.mark.parametrize("arch", SMS)

@@ -9,7 +9,7 @@ from ...formats.catalog import FORMATS
 from ...problem.describe import Problem, Variant
 from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
 from ..interface import Config, Launch, Tiling
-from .tilings import PACKED_PLACES, nvidia_shared_bytes, portable_tilings
+from .tilings import PACKED_BY_NAME, nearest_tiling, nvidia_shared_bytes, portable_tilings
 
 
 class PortableKernel(SplitKvKernel):
@@ -24,6 +24,12 @@ class PortableKernel(SplitKvKernel):
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
         return portable_tilings(kv_format, device)
 
+    def adopt(self, stored: Config, kv_format: str, device: Device) -> Config | None:
+        tiling, offered = stored.tiling, self.tilings(kv_format, device)
+        if kv_format in PACKED_BY_NAME and offered and tiling and tiling not in offered:
+            stored = stored._replace(tiling=nearest_tiling(tiling, offered))
+        return super().adopt(stored, kv_format, device)
+
     def fits(self, variant: Variant, tiling: Tiling) -> bool:
         device = variant.device
         return not device.capability or (
@@ -33,7 +39,7 @@ class PortableKernel(SplitKvKernel):
     def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
         """Not to one that spills much, or that would leave an SM with only four warps."""
         device, kv_format = variant.device, variant.kv.format
-        if kv_format.scale_place not in PACKED_PLACES:
+        if kv_format.name not in PACKED_BY_NAME:
             takes_32_rows = device.capability and kv_format.name in ("fp8", "bf16")
             return tiling.block_m <= (32 if takes_32_rows else 16)
         if not device.capability:  # a second accumulator or a second term of Q would not fit

@@ -1,6 +1,7 @@
 """The portable kernel's tilings for each family of GPUs. The preferred come first."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -10,6 +11,7 @@ from ...problem.describe import Variant
 from ..interface import Tiling
 
 PACKED_PLACES = "row", "page"  # where a packed cache has its scales
+PACKED_BY_NAME = {each.name: each for each in FORMATS if each.scale_place in PACKED_PLACES}
 _SMALL = [Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 2)]
 
 
@@ -60,14 +62,29 @@ def _amd_packed_tilings(encoding: str, arch: str) -> list[Tiling]:
 
 @functools.cache
 def portable_tilings(kv_format: str, device: Device) -> list[Tiling]:
-    packed = [f for f in FORMATS if f.name == kv_format and f.scale_place in PACKED_PLACES]
+    packed = PACKED_BY_NAME.get(kv_format)
     if not device.is_gpu:  # the interpreter's time goes by the steps, and a packed one takes long
         return [Tiling(128, 16, 4, 2), *_SMALL] if packed else _SMALL
     if not packed:
         return (_nvidia_tilings if device.capability else _amd_tilings)(kv_format, device.arch)
     if device.capability:
         return _nvidia_packed_tilings(device)
-    return _amd_packed_tilings(packed[0].sections[0].encoding, device.arch)
+    return _amd_packed_tilings(packed.sections[0].encoding, device.arch)
+
+
+def nearest_tiling(stored: Tiling, offered: Sequence[Tiling]) -> Tiling:
+    """For a table of version 2, which can name a tiling that packed caches no longer have.
+
+    It is the preferred one for those rows, unless its tile is too long to fit every GPU.
+    """
+    return min(
+        offered,
+        key=lambda tiling: (
+            abs(tiling.block_m - stored.block_m),
+            tiling.block_n > 64,
+            tiling.non_temporal != stored.non_temporal,
+        ),
+    )
 
 
 def nvidia_shared_bytes(variant: Variant, tiling: Tiling) -> int:
@@ -77,7 +94,7 @@ def nvidia_shared_bytes(variant: Variant, tiling: Tiling) -> int:
         latent, key_bytes = layout.format.sections[0], 2 * layout.format.key_width
         in_bf16 = latent.encoding == "bf16" or latent.block
         q_bytes = key_bytes * (2 if in_bf16 and variant.dtypes.q == torch.float16 else 1)
-        if layout.format.scale_place in PACKED_PLACES:
+        if layout.format.name in PACKED_BY_NAME:
             token_bytes = key_bytes
             weight_bytes = tiling.block_n * (8 if latent.scale_encoding == "fp32" else 2)
         else:
