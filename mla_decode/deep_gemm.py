@@ -10,11 +10,17 @@ from .core.tensor_meta import meta_of, require_tensor, shape_error
 from .formats.index import IndexCache
 from .indexer.scoring import gather_operands, submit_scores
 from .problem.addressing import BlockTable
-from .problem.scoring import Spans
+from .problem.scoring import ScoreOperands, Spans
 
 __all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
 
 _ROW_ALIGNMENT = 256  # elements. The engines' top-k kernels were written for DeepGEMM's rows.
+_FLAT_NAMES = ScoreOperands(
+    "q", "weights", "kv[0]", "kv[1]", "", "cu_seq_len_k_start", "cu_seq_len_k_end", "logits"
+)
+_PAGED_NAMES = ScoreOperands(
+    "q", "weights", "kv_cache", "scales", "block_table", "", "context_lens", "logits"
+)
 
 
 def _count(name: str, value: int) -> int:
@@ -55,14 +61,17 @@ def fp8_mqa_logits(
         raise TypeError("kv must be a pair of tensors: the codes and their scales")
     if require_tensor("q", q).dim() != 3:
         raise shape_error(meta_of("q", q), "(rows, heads, 128)")
-    codes, scales = (require_tensor("each part of kv", part) for part in kv)
+    codes, scales = require_tensor("kv[0]", kv[0]), require_tensor("kv[1]", kv[1])
     if scales.dim() == 2 and scales.shape[1] == 1:
         scales = scales[:, 0]
     by_slot = bool(_count("max_seqlen_k", max_seqlen_k) == 0)
     out = _empty_logits(q, sum(codes.shape[:1]) if by_slot else max_seqlen_k)
-    spans = Spans(cu_seq_len_k_start, cu_seq_len_k_end)
+    spans = Spans(
+        require_tensor("cu_seq_len_k_start", cu_seq_len_k_start),
+        require_tensor("cu_seq_len_k_end", cu_seq_len_k_end),
+    )
     operands = gather_operands(q, weights, IndexCache(codes, scales), spans, out)
-    return submit_scores(operands, None, clean_logits, by_slot)
+    return submit_scores(operands, None, clean_logits, by_slot, names=_FLAT_NAMES)
 
 
 def get_paged_mqa_logits_metadata(
@@ -105,4 +114,5 @@ def fp8_paged_mqa_logits(
     tokens, cache = q.flatten(0, 1), IndexCache(require_tensor("kv_cache", kv_cache), None, layout)
     out = _empty_logits(tokens, _count("max_context_len", max_context_len))
     pages = BlockTable(block_table, require_tensor("context_lens", context_lens))
-    return submit_scores(gather_operands(tokens, weights, cache, pages, out), layout, clean_logits)
+    operands = gather_operands(tokens, weights, cache, pages, out)
+    return submit_scores(operands, layout, clean_logits, names=_PAGED_NAMES)

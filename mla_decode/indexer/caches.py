@@ -44,18 +44,24 @@ def _warn_of_other_layouts(pages: torch.Tensor) -> None:
         )
 
 
-def index_parts(data: torch.Tensor, scales: torch.Tensor | None, layout: str | None) -> CacheParts:
+def index_parts(
+    data: torch.Tensor,
+    scales: torch.Tensor | None,
+    layout: str | None,
+    data_name: str = "cache data",
+    scales_name: str = "cache scales",
+) -> CacheParts:
     """Separate scales become rows of bytes, which is how a format describes them."""
     if scales is None:
         if data.itemsize == 1 and data.shape[-1:] == (INDEX_WIDTH,):
-            raise ValueError("cache scales must be given with cache data of 128 fp8 codes")
+            raise ValueError(f"{scales_name} must be given with {data_name} of 128 fp8 codes")
         if layout is None and data.dim() > 2 and data.shape[-1] == _PAGED_KEY_BYTES:
             _warn_of_other_layouts(data)
         return CacheParts(KINDS_OF_PAGES[layout or "rows"], data)
-    require_meta(meta := meta_of("cache scales", scales), tuple(KINDS_OF_ROWS), data.device)
+    require_meta(meta := meta_of(scales_name, scales), tuple(KINDS_OF_ROWS), data.device)
     if data.dim() != 2 or scales.shape != data.shape[:1]:
-        raise shape_error(meta, f"(slots,), beside cache data of (slots, {INDEX_WIDTH})")
-    scale_rows = scales.detach().view(-1, 1).view(torch.uint8)
+        raise shape_error(meta, f"(slots,), beside {data_name} of (slots, {INDEX_WIDTH})")
+    scale_rows = scales.detach()[:, None].view(torch.uint8)
     return CacheParts(KINDS_OF_ROWS[scales.dtype], data, scale_rows)
 
 
@@ -85,6 +91,16 @@ def write_cache(
     write(written, cache.layout, tokens, slots, bool(check_indices), backend)
 
 
+def _require_pages(values: torch.Tensor, layout: str | None) -> None:
+    meta, page_size = meta_of("values", values), values.shape[1]
+    if not page_size or values.shape[2:-1] not in ((), (1,)):
+        raise shape_error(
+            meta, "(slots, 128), (pages, page_size, 128) or (pages, page_size, 1, 128)"
+        )
+    if layout == "tiled" and page_size % TILE:
+        raise shape_error(meta, f"(pages, a multiple of {TILE}, {INDEX_WIDTH}) for layout='tiled'")
+
+
 def quantize(values: torch.Tensor, *, layout: str | None = None) -> IndexCache:
     """Round keys to the device's own fp8, to nearest even, each under a power of two of its own.
 
@@ -95,6 +111,7 @@ def quantize(values: torch.Tensor, *, layout: str | None = None) -> IndexCache:
     rows = rows_of(values, (INDEX_WIDTH,))
     slots = torch.arange(len(rows), device=rows.device)
     if values.dim() > 2:
+        _require_pages(values, layout)
         pages = rows.new_empty((*values.shape[:-1], _PAGED_KEY_BYTES), dtype=torch.uint8)
         cache = IndexCache(pages, layout="rows" if layout is None else layout)
         write_cache(cache, rows, slots)

@@ -1,7 +1,7 @@
 """`scores`, and the way from its arguments to a kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,14 +60,17 @@ _describe = functools.lru_cache(maxsize=128)(describe_scoring)
 
 
 def describe_operands(
-    operands: ScoreOperands, layout: str | None
+    operands: ScoreOperands, layout: str | None, names: Sequence[str] = ()
 ) -> tuple[ScoreProblem, ScoreOperands]:
     """The problem, and the operands as kernels take them. `layout` is the `IndexCache`'s."""
-    kind, _, scale_rows, _ = index_parts(operands.keys, operands.scales, layout)
+    named = ScoreOperands._make(names) if names else _names_of(operands)
+    kind, _, scale_rows, _ = index_parts(
+        operands.keys, operands.scales, layout, named.keys, named.scales
+    )
     operands = operands._replace(scales=scale_rows)
     metas = ScoreOperands._make(
         None if tensor is None else meta_of(name, tensor)
-        for name, tensor in zip(_names_of(operands), operands, strict=True)
+        for name, tensor in zip(named, operands, strict=True)
     )
     return _describe(kind, metas), operands
 
@@ -103,8 +106,9 @@ def _score(
     by_slot: bool,
     check_indices: bool,
     backend: str | None,
+    *names: str,
 ) -> torch.Tensor:
-    problem, operands = describe_operands(given, layout)
+    problem, operands = describe_operands(given, layout, names)
     in_triton = scores_in_triton(problem.device, backend)
     if (out := operands.out) is None:
         out = operands.weights.new_empty((len(operands.q), problem.width), dtype=torch.float32)
@@ -143,9 +147,13 @@ def submit_scores(
     by_slot: bool = False,
     check_indices: bool = False,
     backend: str | None = None,
+    names: Sequence[str] = (),
 ) -> torch.Tensor:
-    """With `by_slot`, a key's column is its slot, and not its place in a span."""
-    options = layout, bool(clean), by_slot, bool(check_indices), backend
+    """With `by_slot`, a key's column is its slot, and not its place in a span.
+
+    `names` are what errors call the operands, if the caller's differ from those of `scores`.
+    """
+    options = layout, bool(clean), by_slot, bool(check_indices), backend, *names
     if not torch.compiler.is_compiling():
         return _score(operands, *options)
     out = empty_scores(operands, torch.float32) if operands.out is None else operands.out

@@ -47,3 +47,25 @@ def test_written_bytes_equal_those_of_pytorch(backend, form):
         assert not torch.is_tensor(wanted) or torch.equal(
             written.view(torch.uint8), wanted.view(torch.uint8)
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((2, 1, 4, 128), None),
+        ((2, 4, 1, 1, 128), None),
+        ((2, 0, 128), None),
+        ((2, 8, 128), "tiled"),
+    ],
+    ids=str,
+)
+def test_values_that_make_no_pages_are_named(shape, layout):
+    with pytest.raises(ValueError, match=r"^values must have shape"):
+        indexer.quantize(torch.zeros(shape, device=DEVICE), layout=layout)
+
+
+def test_one_scale_may_have_any_stride():
+    keys, scales = normal(1, 128).to(DEVICE), torch.zeros(1, 3, device=DEVICE)[:, 1]
+    wanted = indexer.quantize(keys)
+    indexer.write_cache(indexer.IndexCache(wanted.data.clone(), scales), keys, ints([0]))
+    assert torch.equal(scales, wanted.scales)

@@ -84,5 +84,32 @@ def test_bad_input():
         _decode(q, pages, weights, ends, table)
     with pytest.raises(ValueError, match=r"block_table must have shape \(5, "):
         _decode(q[:, None], pages, weights, ends, table[:1])
-    with pytest.raises(ValueError, match="cache data must have shape"):  # MXFP4's 68 bytes
+    with pytest.raises(ValueError, match="kv_cache must have shape"):  # MXFP4's 68 bytes
         _decode(q[:, None], pages[..., :68], weights, ends, table)
+
+
+_PREFILL_NAMES = "q", "kv", "weights", "cu_seq_len_k_start", "cu_seq_len_k_end"
+_SPOILERS = torch.Tensor.double, torch.Tensor.tolist, lambda tensor: tensor[None]
+
+
+@pytest.mark.parametrize("name", _PREFILL_NAMES)
+@pytest.mark.parametrize("spoil", _SPOILERS)
+def test_prefills_errors_name_deep_gemms_arguments(name, spoil):
+    arguments = dict(zip(_PREFILL_NAMES, _prefill()[1], strict=True))
+    value = arguments[name]
+    wrong = [(spoil(value[0]), value[1]), (value[0], spoil(value[1]))] if name == "kv" else []
+    for each in wrong or [spoil(value)]:
+        with pytest.raises((TypeError, ValueError), match=rf"^{name}\b"):
+            deep_gemm.fp8_mqa_logits(**arguments | {name: each})
+
+
+@pytest.mark.parametrize("name", ["q", "kv_cache", "weights", "context_lens", "block_table"])
+@pytest.mark.parametrize("spoil", _SPOILERS)
+def test_decodes_errors_name_deep_gemms_arguments(name, spoil):
+    q, weights, cache, pages = paged_case([9, 9])
+    arguments = dict(
+        q=q[:, None], kv_cache=cache.data[:, :, None], weights=weights, context_lens=pages.lengths,
+        block_table=pages.table, schedule_meta=None, max_context_len=64,
+    )  # fmt: skip
+    with pytest.raises((TypeError, ValueError), match=rf"^{name}\b"):
+        deep_gemm.fp8_paged_mqa_logits(**arguments | {name: spoil(arguments[name])})

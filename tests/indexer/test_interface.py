@@ -35,6 +35,7 @@ def _floats(*shape):
         ({"cache": IndexCache(CACHE.data[..., :68])}, "cache data must have shape"),
         ({"cache": IndexCache(CACHE.data[:, ::2])}, "each page in one piece"),
         ({"cache": IndexCache(CACHE.data[0])}, "scales at the end of each page"),
+        ({"cache": IndexCache(CACHE.data[:, :24], layout="tiled")}, "a multiple of 16, 132"),
         ({"cache": IndexCache(ROWS.data)}, "cache scales must be given"),
         ({"cache": IndexCache(ROWS.data, ROWS.scales[1:])}, "cache scales must have shape"),
         (

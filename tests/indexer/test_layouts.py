@@ -141,7 +141,7 @@ def test_an_unsaid_layout_warns_where_the_engines_hold_two(
     ("shape", "layout", "message"),
     [
         ((2, 16, 128), "shuffled", "layout must be one of"),
-        ((2, 24, 128), "tiled", r"must have shape \(pages, a multiple of 16, 132\)"),
+        ((2, 24, 128), "tiled", r"must have shape \(pages, a multiple of 16, 128\)"),
         ((32, 128), "tiled", "layout is only for pages"),
     ],
 )
