@@ -21,7 +21,8 @@ def _draw(axes: Any, title: str, rows: list[dict[str, Any]]) -> None:
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(title=title, xlim=(0.4, 2.3))
+    ends = [end for ratio in ratios.values() for end in (ratio - 0.2, ratio + 0.3)]  # with labels
+    axes.set(title=title, xlim=(min([0.4, *ends]), max([2.3, *ends])))
     axes.tick_params(labelsize=8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -30,7 +30,11 @@ class Run(NamedTuple):
 
 
 class StepClock:
-    """A logits processor that changes nothing, and notes the time and memory of each step."""
+    """A logits processor that notes the time and memory of each step.
+
+    It makes the first new token repeat the prompt's last. A prompt in chunks reads our cache, so
+    runs could otherwise choose different tokens, whose logits would have nothing in common.
+    """
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -45,6 +49,7 @@ class StepClock:
             self.logits.append(logits.clone())
         if len(self.times) == 1:
             self.note_peak()
+            return torch.zeros_like(logits).scatter_(1, tokens[:, -1:], 1)
         return logits
 
     def note_peak(self) -> None:

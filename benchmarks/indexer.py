@@ -24,6 +24,7 @@ from mla_decode.kernels.triton_compat import compile_together
 from mla_decode.reference import relative_error
 from mla_decode.tools.read_floor import readers
 from mla_decode.tools.step_workload import SCORE_LIMIT
+from mla_decode.tools.workload import progress
 
 from .graph import replay_microseconds
 
@@ -81,7 +82,8 @@ def prefill_layers(heads: int) -> list[Layer]:
 
 
 def _import_deep_gemm() -> ModuleType | None:
-    for package, name in ("deep_gemm", "deep_gemm"), ("vllm", "vllm.third_party.deep_gemm"):
+    """vLLM's copy comes first, as DeepSeek's own takes at most two query tokens on Hopper."""
+    for package, name in ("vllm", "vllm.third_party.deep_gemm"), ("deep_gemm", "deep_gemm"):
         if importlib.util.find_spec(package) is not None:
             deep_gemm = importlib.import_module(name)
             deep_gemm.set_pdl(True)  # as vLLM runs it
@@ -154,7 +156,12 @@ def measure(
         "mla_decode": [functools.partial(indexer.scores, *layer, clean=False) for layer in layers]
     }
     if deep_gemm is not None:
-        calls["DeepGEMM"] = [_deep_gemm_call(deep_gemm, layer) for layer in layers]
+        try:
+            _deep_gemm_call(deep_gemm, layers[0])()
+        except RuntimeError as error:  # it takes few counts of heads and of query tokens
+            progress(f"DeepGEMM cannot run the next case: {error}")
+        else:
+            calls["DeepGEMM"] = [_deep_gemm_call(deep_gemm, layer) for layer in layers]
     for changes in variations:
         if (launch := _varied_launch(layers[0], changes)) is not None:
             calls[changes] = [_varied_call(launch, layer) for layer in layers]
@@ -213,7 +220,7 @@ def main(flags: argparse.Namespace) -> None:
     print(f"\n| Heads x tokens, batch/length; µs | {' | '.join(names)} | Over DeepGEMM |")
     print("|---" * (len(names) + 2) + "|")
     worst: dict[str, torch.Tensor] = {}
-    misses = []
+    misses, unjudged = [], 0
     for label, layers in cases.items():
         times, errors = measure(layers, deep_gemm, flags.vary)
         target = _PREFILL_TARGET
@@ -224,9 +231,11 @@ def main(flags: argparse.Namespace) -> None:
         for entrant, error in errors.items():  # torch's maximum keeps a NaN
             worst[entrant] = worst.get(entrant, torch.tensor(0.0)).maximum(torch.tensor(error))
         cells = [f"{times[n]:.1f}" if n in times else "" for n in names]
-        ratio = f"{times['mla_decode'] / times['DeepGEMM']:.2f}" if deep_gemm else ""
+        peer = times.get("DeepGEMM")
+        ratio = f"{times['mla_decode'] / peer:.2f}" if peer else ""
+        unjudged += peer is None
         print(f"| {label} | {' | '.join(cells)} | {ratio} |", flush=True)
-        if deep_gemm and times["mla_decode"] > target * times["DeepGEMM"]:
+        if peer and times["mla_decode"] > target * peer:
             misses.append(f"{label}: {ratio} times DeepGEMM's time, over {target}")
         if not errors["mla_decode"] < SCORE_LIMIT:
             misses.append(f"{label}: an error of {errors['mla_decode']:.1e}, over {SCORE_LIMIT}")
@@ -234,8 +243,8 @@ def main(flags: argparse.Namespace) -> None:
         f"| Worst error | {' | '.join(f'{worst[n]:.1e}' if n in worst else '' for n in names)} | |"
     )
     print(f"\n{len(cases)} cases; targets missed: {len(misses)}", *misses, sep="\n- ")
-    if deep_gemm is None:
-        print("DeepGEMM did not run, so only the errors were judged.")
+    if unjudged:
+        print(f"DeepGEMM did not run in {unjudged} of them, where only the errors were judged.")
 
 
 if __name__ == "__main__":
