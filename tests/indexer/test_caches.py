@@ -69,3 +69,13 @@ def test_one_scale_may_have_any_stride():
     wanted = indexer.quantize(keys)
     indexer.write_cache(indexer.IndexCache(wanted.data.clone(), scales), keys, ints([0]))
     assert torch.equal(scales, wanted.scales)
+
+
+@pytest.mark.parametrize("shape", [(4, 128), (2, 2, 128)], ids=["rows", "pages"])
+@pytest.mark.parametrize("slots", [[], [-1, 4]], ids=["none", "padding"])
+def test_a_write_that_keeps_no_key_changes_nothing(shape, slots):
+    values = normal(*shape).to(DEVICE)
+    cache, tokens = indexer.quantize(values), values.view(4, 128)[: len(slots)]
+    indexer.write_cache(cache, -tokens, ints(slots), backend="torch")
+    assert torch.equal(*(c.data.view(torch.uint8) for c in (cache, indexer.quantize(values))))
+    assert not len(indexer.quantize(values[:0]).data)

@@ -79,7 +79,7 @@ def write_in_torch(
     """`parts` are the tokens whole, or their latent and RoPE parts."""
     rows, scale_rows = byte_views(layout, data, scale)
     kept = ((slots >= 0) & (slots < len(rows) * layout.page_size)).nonzero()[:, 0]
-    for some in kept.split(_TOKENS_PER_PASS):
+    for some in kept.split(_TOKENS_PER_PASS) if len(kept) else ():
         keys = torch.cat([part.detach()[some].flatten(1) for part in parts], 1)
         codes, scales = encode_rows(
             layout.format, keys, factor if scale is None else scale.detach()
