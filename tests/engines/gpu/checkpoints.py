@@ -9,12 +9,14 @@ from safetensors.torch import save_file
 # DeepSeek-V3's widths. 16 heads and this MLP are the share of one of eight ranks.
 HIDDEN, MLP, LATENT, ROPE, HEAD = 7168, 2304, 512, 64, 128
 INDEX_HEADS, TOP_K = 64, 2048
+EXPERTS, EXPERT_MLP = 8, 256
 LAYERS, VOCABULARY = 2, 4096
 CANDIDATES = 8  # the log-probabilities that an engine gives with each token
 MODELS = {
     "dense": {},
     "128-heads": dict(heads=128),
     "sparse": dict(sparse=True),
+    "mtp-experts": dict(sparse=True, mtp_experts=True),  # SGLang's MTP layer always has experts
     # At V3's own rank, vLLM has a GEMM for 16 tokens or fewer that is not batch-invariant.
     "lower-rank": dict(q_rank=1024),
 }
@@ -23,8 +25,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def _config(heads, sparse, q_rank):
     indexer = dict(index_topk=TOP_K, index_n_heads=INDEX_HEADS, index_head_dim=HEAD)
-    unused_experts = dict(n_routed_experts=8, n_shared_experts=1, num_experts_per_tok=2)
-    unused_experts.update(n_group=1, topk_group=1, moe_intermediate_size=256, moe_layer_freq=1)
+    experts = dict(n_routed_experts=EXPERTS, n_shared_experts=MLP // EXPERT_MLP, n_group=1)
+    experts.update(num_experts_per_tok=2, topk_group=1, moe_intermediate_size=EXPERT_MLP)
+    experts.update(moe_layer_freq=1, topk_method="noaux_tc", scoring_func="sigmoid")
     return dict(
         architectures=["DeepseekV32ForCausalLM" if sparse else "DeepseekV3ForCausalLM"],
         model_type="deepseek_v32" if sparse else "deepseek_v3",
@@ -49,7 +52,7 @@ def _config(heads, sparse, q_rank):
         tie_word_embeddings=False,
         bos_token_id=None,
         eos_token_id=None,
-        **unused_experts,
+        **experts,
         **(indexer if sparse else {}),
     )
 
@@ -89,13 +92,25 @@ def _layer(heads, sparse, q_rank):
     return weights
 
 
-def _weights(heads, sparse, q_rank):
+def _with_experts(layer):
+    """The same function: the MLP becomes the shared experts, and the routed ones add nothing."""
+    weights = {name.replace("mlp.", "mlp.shared_experts."): value for name, value in layer.items()}
+    weights["mlp.gate.weight"] = _linear(EXPERTS, HIDDEN)
+    weights["mlp.gate.e_score_correction_bias"] = torch.zeros(EXPERTS)
+    zeros = torch.zeros(EXPERT_MLP, HIDDEN, dtype=torch.bfloat16)
+    expert = dict(gate_proj=zeros, up_proj=zeros, down_proj=zeros.view(HIDDEN, EXPERT_MLP))
+    for n in range(EXPERTS):
+        weights |= {f"mlp.experts.{n}.{name}.weight": value for name, value in expert.items()}
+    return weights
+
+
+def _weights(heads, sparse, q_rank, mtp_experts):
     torch.manual_seed(0)
     embedding = _linear(VOCABULARY, HIDDEN, gain=HIDDEN**0.5)
     head = _linear(VOCABULARY, HIDDEN, gain=2.0)
     layers = [_layer(heads, sparse, q_rank) for _ in range(LAYERS)]
     # The MTP layer is the first layer again, on the embedding alone. So it often guesses right.
-    mtp = layers[0] | {
+    mtp = (_with_experts(layers[0]) if mtp_experts else layers[0]) | {
         "embed_tokens.weight": embedding,
         "enorm.weight": _norm(HIDDEN),
         "hnorm.weight": _norm(HIDDEN),
@@ -114,10 +129,11 @@ def _weights(heads, sparse, q_rank):
 class Checkpoint:
     """A model saved in `folder`. Its token n is spelled "n"."""
 
-    def __init__(self, folder, heads=16, sparse=False, q_rank=1536):
+    def __init__(self, folder, heads=16, sparse=False, q_rank=1536, mtp_experts=False):
         self.folder, self._reference = folder, None
         (folder / "config.json").write_text(json.dumps(_config(heads, sparse, q_rank)))
-        save_file(_weights(heads, sparse, q_rank), folder / "model.safetensors", {"format": "pt"})
+        weights = _weights(heads, sparse, q_rank, mtp_experts)
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
         words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
         tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(

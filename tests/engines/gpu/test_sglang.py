@@ -11,8 +11,7 @@ from servers import serving
 LIMIT = 1.25  # our mean error, over that of the backend whose decode kernel we replace
 OURS = ["--attention-backend", "mla_decode"]
 FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
-# SGLang gives an MTP layer experts, which the checkpoint lacks. So the drafts are mostly wrong.
-MTP = ["--speculative-algorithm", "EAGLE", "--speculative-draft-load-format", "dummy"]
+MTP = ["--speculative-algorithm", "EAGLE"]
 # With these the sparse path needs neither DeepGEMM nor FlashAttention's dense prefill.
 OUR_KERNELS_ALONE = dict(
     SGLANG_ENABLE_JIT_DEEPGEMM="0", SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD="0"
@@ -31,6 +30,8 @@ def complete(server, prompt, max_tokens):
         logprobs=[
             {token: value for value, token, _ in step} for step in given["output_top_logprobs"]
         ],
+        accepted=given.get("spec_num_correct_drafts", 0),
+        drafts=given.get("spec_num_proposed_drafts", 0),
     )
 
 
@@ -48,9 +49,16 @@ def mean_error(checkpoint, answers):
     return torch.cat(list(map(checkpoint.errors, answers))).mean()
 
 
+def assert_drafts_were_accepted(answers):
+    """Otherwise only the first token of each verification would have been compared."""
+    accepted, drafts = (sum(answer[key] for answer in answers) for key in ("accepted", "drafts"))
+    print(f"{accepted} of {drafts} drafts were accepted")
+    assert 0.03 * drafts < accepted < drafts
+
+
 @pytest.mark.parametrize(
     ("model", "peers_backend", "flags"),
-    [("dense", "triton", []), ("sparse", "dsa", []), ("sparse", "dsa", FP8 + MTP)],
+    [("dense", "triton", []), ("mtp-experts", "dsa", []), ("mtp-experts", "dsa", FP8 + MTP)],
     ids=["dense", "sparse-bf16", "sparse-fp8-mtp"],
 )
 def test_a_server_is_as_accurate_as_with_sglangs_backend(
@@ -68,11 +76,13 @@ def test_a_server_is_as_accurate_as_with_sglangs_backend(
     assert our_error < LIMIT * peer_error
     assert_announced(ours.log.read_text())
     assert "decodes with kernels" not in peer.log.read_text()
+    if MTP[0] in flags:
+        assert_drafts_were_accepted(answers[0])
 
 
 @pytest.mark.parametrize("flags", [FP8, FP8 + MTP], ids=["fp8", "fp8-mtp"])
 def test_a_sparse_server_does_without_deep_gemm(flags, checkpoint_of, tmp_path):
-    checkpoint = checkpoint_of("sparse")
+    checkpoint = checkpoint_of("mtp-experts")
     with start(checkpoint, OURS + flags, tmp_path / "ours.log", **OUR_KERNELS_ALONE) as server:
         answers = server.answer_many(complete)
 
@@ -81,3 +91,5 @@ def test_a_sparse_server_does_without_deep_gemm(flags, checkpoint_of, tmp_path):
     assert error < SPARSE_FP8_LIMIT
     assert_announced(log)
     assert re.search("decodes with kernels: .*indexer", log)
+    if MTP[0] in flags:
+        assert_drafts_were_accepted(answers)
