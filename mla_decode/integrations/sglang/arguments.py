@@ -20,6 +20,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
 
 from ..requirements import require_widths
+from . import scores
 
 # SGLang may load V3.2 under V3's name. Other sparse models add sinks, pooled keys or shared caches.
 _ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
@@ -92,4 +93,5 @@ def resolve(server_args: Any, sglangs_step: Callable[[Any], None], name: str) ->
             f"{settings.dsa_prefill_backend}. Pass --attention-backend {name} alone, or a "
             f"--dsa-prefill-backend among {', '.join(_OTHER_PREFILL_KERNELS)}"
         )
-    _do_without_deep_gemm_if_need_be()
+    if scores.can_be_ours(settings):
+        _do_without_deep_gemm_if_need_be()

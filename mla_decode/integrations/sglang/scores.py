@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.configs.model_config import get_dsa_index_head_dim, get_dsa_index_n_heads
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_platform
+from sglang.srt.runtime_context import get_exec, get_platform
 
 import mla_decode
 from mla_decode import deep_gemm, indexer
@@ -24,9 +24,18 @@ REPLACEMENTS = {
 }
 
 
+def can_be_ours(settings: Any) -> bool:
+    """On ROCm SGLang calls aiter whatever is set. These options' kernels need a real schedule."""
+    return not (
+        get_platform().is_hip
+        or settings.dsa_paged_mqa_logits_backend == "cutedsl"
+        or getattr(settings, "enable_fp4_indexer", False)
+    )
+
+
 def are_ours() -> bool:
-    """With this switch SGLang would score in PyTorch. On ROCm it calls aiter whatever is set."""
-    return envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and not get_platform().is_hip
+    """With this switch SGLang would score in PyTorch."""
+    return envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and can_be_ours(get_exec().kernel)
 
 
 def warm_up(config: Any, page_size: int, device: str) -> None:

@@ -25,6 +25,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.models import deepseek_v2
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_parallel, override_platform
+from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 from sglang.test.kits.attention_unittest.attention_methods.dense_attention import (
@@ -377,8 +378,9 @@ def test_sglangs_dense_prefill_is_kept_unless_it_may_misread_the_cache(fp8, rocm
 def test_glm_5s_fp8_cache_is_served_on_sm_120(monkeypatch):
     worker = Worker(fp8=True)
     worker.runner.model_config.hf_config.architectures = ["GlmMoeDsaForCausalLM"]
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (12, 0))
-    backend = ATTENTION_BACKENDS["dsa"](worker.runner)
+    with monkeypatch.context() as patch:  # a real GPU's kernels must not be built for that target
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (12, 0))
+        backend = ATTENTION_BACKENDS["dsa"](worker.runner)
     backend.init_forward_metadata(worker.batch)
     worker.check_step(backend)
 
@@ -459,6 +461,19 @@ def test_sglangs_own_kernels_are_left_alone(calls):
     worker = Worker(prefill="flashmla_sparse", decode="fa3")
     assert type(worker.backend) is sparse.SparseBackend.__base__
     assert not calls and not HookRegistry._hooks
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("dsa_paged_mqa_logits_backend", "cutedsl"), ("enable_fp4_indexer", True)]
+)
+def test_kernels_that_read_a_schedule_keep_theirs(option, value, configure):
+    """Ours is left unset."""
+    if option not in ServerArgs.__struct_fields__:
+        pytest.skip("this SGLang has no such option")
+    configure(**{option: value})
+    resolver = dsa_backend.resolve_paged_mqa_logits_metadata_fn
+    assert isinstance(Worker().backend, sparse.SparseBackend)
+    assert dsa_backend.resolve_paged_mqa_logits_metadata_fn is resolver
 
 
 def test_a_renamed_method_is_an_error(monkeypatch):

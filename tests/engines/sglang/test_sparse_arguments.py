@@ -163,6 +163,12 @@ def test_workers_are_told_to_do_without_deep_gemm(
     assert switch.get() == expected
 
 
+def test_another_scoring_kernel_is_not_sent_to_pytorch_for_prefill(resolve, monkeypatch):
+    monkeypatch.setattr(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", False)
+    resolve(f"{OURS} --dsa-paged-mqa-logits-backend cutedsl", sm=100)
+    assert not envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.is_set()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
