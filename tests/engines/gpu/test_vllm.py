@@ -15,6 +15,8 @@ from checkpoints import CANDIDATES
 from processes import Scenario, assert_announced, run_scenario
 from servers import serving
 
+from mla_decode.integrations.requirements import release_of
+
 DENSE, SPARSE = dict(attention_backend="MLA_DECODE"), dict(attention_backend="MLA_DECODE_SPARSE")
 FP8, PACKED = dict(kv_cache_dtype="fp8"), dict(kv_cache_dtype="fp8_ds_mla")
 MTP = dict(speculative_config=dict(method="mtp", num_speculative_tokens=3))
@@ -152,7 +154,7 @@ def test_our_scores_serve_as_well_as_deep_gemms(names, engines, errors_of):
     assert launches["prefill"] and launches["decode"] and launches["in a graph"]
     assert not launches["not warmed up"]
     assert "scores come from mla_decode" in assert_announced(result["log"])
-    if ours == "shared-prefill" and not importlib.metadata.version("vllm").startswith("0.33."):
+    if ours == "shared-prefill" and release_of(importlib.metadata.version("vllm")) >= (0, 36):
         assert result["heads"] == [8, 16]  # a rank's own to decode, and all for its share
 
 
