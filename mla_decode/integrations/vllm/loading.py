@@ -3,8 +3,8 @@
 A backend's class is looked up too late for this: after the indexer is built, or on ROCm never.
 """
 
-import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from vllm.model_executor.model_loader import get_model_cls
@@ -12,6 +12,8 @@ from vllm.model_executor.model_loader import get_model_cls
 from . import scoring
 from .common import CommonImpl, logger
 from .plugin import VLLM
+
+_ROCM_ATTENTION = "vllm.models.deepseek_v32.amd.rocm"
 
 
 def _our_layers(config: Any) -> list[Any]:
@@ -24,11 +26,12 @@ def load_model(load: Callable[..., None], config: Any, *arguments: Any, **keywor
     backend = config.attention_config.backend.name
     rocm_model, is_to_score = None, False
     if backend == "MLA_DECODE_SPARSE":
-        get_model_cls(config.model_config)  # which imports the modules that are changed below
-        if rocm_model := sys.modules.get(scoring.ROCM_MODEL):
+        model_class = get_model_cls(config.model_config)  # this imports the modules changed below
+        if scoring.is_rocm_v32(model_class):
+            rocm_model = import_module(_ROCM_ATTENTION)
             # It names its backend. With none named, a layer takes the flag's.
             VLLM.replace(rocm_model, ROCMAiterMLASparseBackend=None)
-        if is_to_score := scoring.should_score(config):
+        if is_to_score := scoring.should_score(config, model_class):
             scoring.vouch_for_deep_gemm()
 
     load(*arguments, **keywords)

@@ -20,7 +20,7 @@ from mla_decode import BlockTable, deep_gemm, indexer
 from .plugin import VLLM
 
 OPTION = "mla_decode_scores"  # a key of --additional-config
-ROCM_MODEL = "vllm.models.deepseek_v32.amd.rocm"  # V3.2's and GLM-5's attention
+_ROCM_MODEL = "vllm.models.deepseek_v32.amd.model"  # V3.2 and GLM-5
 _ROCM_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 _POOLED_INDEXER = "vllm.models.glm5next.nvidia.sparse_indexer"  # GLM-5.3-Flash has its own
 
@@ -83,11 +83,16 @@ def requested(config: Any) -> bool | None:
     return choice
 
 
-def _refusal(config: Any) -> str | None:
+def is_rocm_v32(model_class: type) -> bool:
+    """By the class, as other models import its module too. Pooling tasks make a subclass."""
+    return any(base.__module__ == _ROCM_MODEL for base in model_class.__mro__)
+
+
+def _refusal(config: Any, model_class: type) -> str | None:
     if (keys := config.attention_config.resolve_indexer_kv_dtype("fp8")) != "fp8":
         return f"they need the indexer's keys in fp8, not {keys}"
     if current_platform.is_rocm():
-        return None if ROCM_MODEL in sys.modules else "on ROCm they serve only V3.2 and GLM-5"
+        return None if is_rocm_v32(model_class) else "on ROCm they serve only V3.2 and GLM-5"
     return None if current_platform.is_cuda() else "they need CUDA or ROCm"
 
 
@@ -98,9 +103,8 @@ def _vllm_has_a_kernel() -> bool:
     return bool(vllm_deep_gemm.is_deep_gemm_supported())
 
 
-def should_score(config: Any) -> bool:
-    """The model's class must have been imported."""
-    choice, refusal = requested(config), _refusal(config)
+def should_score(config: Any, model_class: type) -> bool:
+    choice, refusal = requested(config), _refusal(config, model_class)
     if choice and refusal:
         raise ValueError(f"{OPTION} asks for mla_decode's scores, but {refusal}")
     return not (refusal or _vllm_has_a_kernel()) if choice is None else choice

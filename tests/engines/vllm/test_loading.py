@@ -7,6 +7,7 @@ import pytest
 from cpu_indexer import pretend, rocm_model, rocm_ops
 from vllm.config import VllmConfig
 from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.models.deepseek_v32.amd.model import DeepseekV32ForCausalLM
 from vllm.plugins import load_general_plugins
 from vllm.utils import deep_gemm
 from vllm.v1.attention.backends.mla import indexer as indexer_metadata
@@ -22,7 +23,7 @@ SPARSE = "MLA_DECODE_SPARSE"
 def worker_on(monkeypatch):
     """Gives a worker that is ready to load. Its one layer may ignore the flag."""
     load_general_plugins()
-    monkeypatch.setattr(loading, "get_model_cls", lambda model_config: None)
+    monkeypatch.setattr(loading, "get_model_cls", lambda model_config: DeepseekV32ForCausalLM)
 
     def worker_on(gpu, has_kernel=False, flag=SPARSE, ignored=False, keys="auto", **extra):
         pretend(gpu, monkeypatch)
@@ -59,6 +60,15 @@ def test_mxfp4_keys_stay_with_vllm_and_cannot_be_asked_for(worker_on):
     assert not scoring.scores_are_ours()
     with pytest.raises(ValueError, match="keys in fp8, not mxfp4"):
         worker_on("blackwell", keys="mxfp4", mla_decode_scores=True).load_model()
+
+
+def test_on_rocm_another_model_keeps_vllms_scores(worker_on, monkeypatch):
+    """Even though V3.2's module is imported, as it is by models that borrow its kernels."""
+    monkeypatch.setattr(loading, "get_model_cls", lambda model_config: SimpleNamespace)
+    worker_on("rocm").load_model()
+    assert not scoring.scores_are_ours() and rocm_model.ROCMAiterMLASparseBackend is not None
+    with pytest.raises(ValueError, match=r"on ROCm they serve only V3\.2 and GLM-5"):
+        worker_on("rocm", mla_decode_scores=True).load_model()
 
 
 def test_the_option_must_be_true_or_false(worker_on):
