@@ -81,6 +81,15 @@ def test_the_portable_kernel_on_gfx950(in_child, kv_format, config):
         assert _count(figures, special[tiling.arithmetic])
 
 
+@pytest.mark.parametrize("kv_format", ["bf16", pytest.param("v4", marks=pytest.mark.every_target)])
+def test_shares_of_the_scores_take_one_kind_of_product_on_gfx950(in_child, kv_format):
+    """With two kinds on one accumulator, only luck in LLVM's schedule would prevent a hazard."""
+    call = {"addressing": "topk", "extra": kv_format, "backend": "portable"}
+    figures = in_child(measure, "gfx950", kv_format, **call)
+    assert set(re.findall(r"v_mfma\w+", figures.listing)) == {"v_mfma_f32_16x16x32_bf16"}
+    assert find_hazards(figures.listing, "gfx950") == []
+
+
 @pytest.mark.parametrize("addressing", ["contiguous", "paged"])
 def test_hoppers_gluon_kernel_for_mxfp4(in_child, addressing):
     figures = in_child(measure, "sm_90", "mxfp4", None, addressing)

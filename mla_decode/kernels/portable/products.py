@@ -35,11 +35,16 @@ def count_shares(spec: tl.constexpr) -> int:
 
 @triton.constexpr_function
 def divides_columns(columns: tl.constexpr, spec: tl.constexpr) -> bool:
-    """Whether AMD's waves each score a share of a panel, for want of registers for all of Q."""
+    """Whether AMD's waves each score a share of a panel, for want of registers for all of Q.
+
+    On gfx950 a share of 16 columns would take another matrix instruction than wider ones, and LLVM
+    puts the two kinds too close on one accumulator.
+    """
     plain = spec.plain
     crowded = plain.block_m > 16 or plain.kv.latent.scale_encoding == "fp32" or plain.extra
     divides = token_axis(spec) == 0 and (plain.arch.startswith("gfx1") or bool(crowded))
-    return divides and columns.plain.width >= 16 * count_shares(spec)
+    narrowest = 32 if plain.arch == "gfx950" else 16
+    return divides and columns.plain.width >= narrowest * count_shares(spec)
 
 
 @triton.constexpr_function
