@@ -81,7 +81,7 @@ def _halves(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 def _spread_scales(words: tl.tuple, COLUMNS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """From one or two words of scales to (tile, COLUMNS) fp32, which span the panel."""
     blocks = tl.arange(0, COLUMNS)[None, :] // (COLUMNS * C.block // C.width)
-    places = C.scale_offset % 4 + blocks
+    places = blocks + C.scale_offset % 4
     chosen = tl.where(places < 4, words[0][:, None], words[len(words) - 1][:, None])
     return decode_scales((chosen >> places % 4 * 8).to(tl.uint8), C)
 

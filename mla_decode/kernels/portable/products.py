@@ -80,7 +80,7 @@ def _load_q_panel(queries: Queries, split: Split, C: tl.constexpr, S: tl.constex
     rows = tl.arange(0, S.block_m)
     latent, rope = query_pointers(queries, split.first_row + rows, S)
     pointers = tl.expand_dims(rope if C.is_rope else latent, TOKENS)
-    columns = tl.expand_dims(C.column + tl.arange(0, C.width), 1 - TOKENS)
+    columns = tl.expand_dims(tl.arange(0, C.width) + C.column, 1 - TOKENS)
     return tl.load(pointers + columns, tl.expand_dims(rows < split.rows, TOKENS), 0.0)
 
 
