@@ -153,11 +153,11 @@ def submit_scores(
 
     `names` are what errors call the operands, if the caller's differ from those of `scores`.
     """
-    options = layout, bool(clean), by_slot, bool(check_indices), backend, *names
+    options = layout, bool(clean), by_slot, bool(check_indices), backend
     if not torch.compiler.is_compiling():
-        return _score(operands, *options)
+        return _score(operands, *options, *names)
     out = empty_scores(operands, torch.float32) if operands.out is None else operands.out
-    _score_op([out], *operands[:-1], *options)
+    _score_op([out], *operands[:-1], *options, *names)
     return out
 
 
