@@ -62,10 +62,12 @@ def compare(llm, reference, lengths, steps, sign=1):
 def test_we_score_where_deep_gemm_cannot_run(model, start, caplog):
     with start("ada", speculative_config=DRAFTS) as llm:
         error, calls = compare(llm, model[0], lengths=(12, 30), steps=9)
+        # Drafts follow a token that the prompt has, and this one has most of the vocabulary.
+        drafted_error, drafted_calls = compare(llm, model[0], lengths=(100,), steps=9)
         wrong_error, _ = compare(llm, model[0], lengths=(14,), steps=5, sign=-1)
-    assert error < LIMIT and wrong_error > WRONG
+    assert max(error, drafted_error) < LIMIT and wrong_error > WRONG
     assert (42,) in calls
-    assert any(call[1:] == (3,) for call in calls)  # a token and its drafts share their keys
+    assert (1, 3) in drafted_calls  # a token and its drafts share their keys
     [line] = [message for message in caplog.messages if "Warm-up took" in message]
     assert "The indexer's scores come from mla_decode." in line
 
