@@ -48,6 +48,18 @@ def _allow_tensors_as_loop_bounds(interpreter):
     interpreter._patch_lang_tensor = patch
 
 
+def _keep_comparisons_boolean(tl, interpreter):
+    """It gives them their operands' type, so one that is broadcast is no mask to Triton 3.9."""
+    original = interpreter.InterpreterBuilder.binary_op
+
+    def binary_op(builder, *arguments):
+        result = original(builder, *arguments)
+        is_boolean = result.data.dtype == bool
+        return interpreter.TensorHandle(result.data, tl.int1) if is_boolean else result
+
+    interpreter.InterpreterBuilder.binary_op = binary_op
+
+
 def _scan_whole_vectors(interpreter):
     """By doubling, as a GPU does. Its own scan calls the function once for each element."""
 
@@ -90,5 +102,6 @@ def use_if_there_is_no_gpu():
     _round_floats_through_torch(tl, interpreter)
     _multiply_in_float64(interpreter)
     _allow_tensors_as_loop_bounds(interpreter)
+    _keep_comparisons_boolean(tl, interpreter)
     _scan_whole_vectors(interpreter)
     _set_up_each_module_once_per_launch(interpreter)
