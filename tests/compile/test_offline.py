@@ -9,6 +9,7 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import torch
 
 from devtools.hazards import find_hazards
 from devtools.isa import measure, offered_configs, serial_cycles
@@ -109,6 +110,11 @@ def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
         apply_copy_policy(
             "entry\n{\n.reg .b64 copy_policy; cp.async.cg.shared.global [%r1], [%rd1];"
         )
+
+
+def test_two_terms_of_q_and_a_second_cache_fit_an_mi300(in_child):
+    call = {"addressing": "topk", "extra": "bf16", "q_dtype": torch.float16}
+    assert in_child(measure, "gfx942", "bf16", **call).shared <= _shared_bytes("gfx942")
 
 
 def test_a_users_hooks_see_our_kernels(in_child):

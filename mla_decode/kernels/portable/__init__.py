@@ -32,9 +32,13 @@ class PortableKernel(SplitKvKernel):
 
     def fits(self, variant: Variant, tiling: Tiling) -> bool:
         device = variant.device
-        return not device.capability or (
-            device.capability >= 80 and nvidia_shared_bytes(variant, tiling) <= device.shared_bytes
-        )
+        if device.capability:
+            needed = nvidia_shared_bytes(variant, tiling)
+            return device.capability >= 80 and needed <= device.shared_bytes
+        # With a second cache, Q waits in LDS beside the tile, and here it has two terms.
+        two_terms = (variant.kv.format.name, variant.dtypes.q) == ("bf16", torch.float16)
+        is_tight = two_terms and variant.extra is not None and device.shared_bytes <= 2**16
+        return not is_tight or tiling[:2] == (16, 16)
 
     def may_default_to(self, variant: Variant, tiling: Tiling) -> bool:
         """Not to one that spills much, or that would leave an SM with only four warps."""
