@@ -112,9 +112,12 @@ def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
         )
 
 
-def test_two_terms_of_q_and_a_second_cache_fit_an_mi300(in_child):
-    call = {"addressing": "topk", "extra": "bf16", "q_dtype": torch.float16}
-    assert in_child(measure, "gfx942", "bf16", **call).shared <= _shared_bytes("gfx942")
+@pytest.mark.parametrize(
+    ("arch", "kv_format", "extra"), [("gfx942", "bf16", "bf16"), ("sm_89", "v4", None)]
+)
+def test_two_terms_of_q_fit_a_small_shared_memory(in_child, arch, kv_format, extra):
+    call = {"addressing": "topk", "extra": extra, "q_dtype": torch.float16}
+    assert in_child(measure, arch, kv_format, **call).shared <= _shared_bytes(arch)
 
 
 def test_a_users_hooks_see_our_kernels(in_child):

@@ -95,6 +95,8 @@ def nvidia_shared_bytes(variant: Variant, tiling: Tiling) -> int:
         in_bf16 = latent.encoding == "bf16" or latent.block
         q_bytes = key_bytes * (2 if in_bf16 and variant.dtypes.q == torch.float16 else 1)
         if layout.format.name in PACKED_BY_NAME:
+            if q_bytes > key_bytes and tiling.warps == 8:  # two terms then take the room of three
+                q_bytes += key_bytes
             token_bytes = key_bytes
             weight_bytes = tiling.block_n * (8 if latent.scale_encoding == "fp32" else 2)
         else:
