@@ -34,8 +34,13 @@ READING_ORDER = [
 # Only the tools, `warmup` and kernels that the file lacks call these. `bundle` checks that.
 UNUSED_METHODS = "candidates", "contenders", "is_exact", "compile_together"
 
-# These check arguments that the task does not have. Each becomes a function that raises.
+# These serve arguments and caches that the task does not have. Each becomes a function that raises.
 _UNUSED_FUNCTIONS = {
+    "kernels/portable/tilings.py": (
+        "_nvidia_packed_tilings",
+        "_amd_packed_tilings",
+        "nearest_tiling",
+    ),
     "problem/describe.py": ("_check_out", "_check_shard", "_describe_extra", "_describe_topk"),
     "problem/index_check.py": ("check_index_values",),
     "problem/overlap.py": ("measure_reaches", "refuse_overlap"),
