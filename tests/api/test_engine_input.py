@@ -74,6 +74,14 @@ def test_mxfp4_rows_that_hold_their_own_scales():
     assert_rows_close(out, case.expected()[0])
 
 
+def test_slots_of_mxfp4_pages_whose_scales_alone_are_padded(engine):
+    case = make_case([50, 14], "mxfp4")
+    scales = case.cache.scales.view(torch.uint8)[:64].reshape(4, 16, -1)
+    padded = torch.nn.functional.pad(scales, (0, 0, 0, 2))
+    cache = Mxfp4Cache(case.cache.data[:64].view(4, 16, 288), padded[:, :16])
+    assert_exact(engine(case.replace(cache=cache)), case)
+
+
 def test_q_as_the_first_columns_of_584(engine):
     case = make_case([100, 17], "fp8")
     wide = torch.nn.functional.pad(case.q, (0, 8), value=torch.nan)

@@ -158,6 +158,16 @@ def test_wild_indices_stay_inside_their_buffers(backend):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_the_page_just_past_the_cache_is_absent(backend):
+    case = paged_case([128], page_size=64)
+    table, expected = case.addressing.table, indexer.reference_scores(*case)
+    table[0, 1], expected[0, 64:] = len(case.cache.data), -torch.inf
+    doubled = torch.cat([case.cache.data] * 2)  # so that a stray read would find keys
+    cache = indexer.IndexCache(doubled[: len(case.cache.data)], layout="rows")
+    assert_scores_close(indexer.scores(*case.replace(cache=cache), backend=backend), expected)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_nothing_to_score(backend):
     q, weights, cache, pages = paged_case([5, 5])
     no_rows = BlockTable(pages.table[:0], pages.lengths[:0])

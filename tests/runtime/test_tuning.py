@@ -149,6 +149,17 @@ def test_a_table_overrides_its_own_shapes_alone():
     assert_rows_close(tuned.call(table=table)(), tuned.expected)
 
 
+def test_batch_invariance_ignores_tables():
+    """A row's bits would depend on whether its batch has a tuned shape."""
+    config, a100 = Config("portable", SMALL_TILING, 3), Device("sm_80", "sm_80", 108)
+    table = TuningTable(a100, [Entry(Shape("bf16", 16, 1, 2, 64), config, 1.0)])
+    q, where = torch.zeros(2, 16, 576).bfloat16(), Contiguous(torch.zeros(3, dtype=torch.int32))
+    call = "sm_80", q, example_cache("bf16"), where
+    assert choose(on_target(*call), table).config == config
+    invariant = on_target(*call, batch_invariant=True)
+    assert choose(invariant, table) == choose(invariant, None)
+
+
 def test_new_keys_mean_version_2_and_old_entries_keep_to_old_calls():
     anywhere, paged = Config("portable", SMALL_TILING, 3), Config("portable", SMALL_TILING, 5)
     shape, a100 = Shape("bf16", 16, 1, 2, 64), Device("sm_80", "sm_80", 108)
