@@ -112,6 +112,7 @@ def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
         )
 
 
+@pytest.mark.every_target
 @pytest.mark.parametrize(
     ("arch", "kv_format", "extra"), [("gfx942", "bf16", "bf16"), ("sm_89", "v4", None)]
 )
@@ -172,7 +173,9 @@ def test_a_packed_loop_is_short_and_loads_widely(in_child, kv_format, heads, cyc
     assert _count(figures, "LDG") <= 48  # up to 20 loads of 16 bytes, then entries and scales
 
 
-@pytest.mark.parametrize("seed", range(-1, 6))
+@pytest.mark.parametrize(
+    "seed", [-1, 0, 1, *(pytest.param(n, marks=pytest.mark.every_target) for n in range(2, 6))]
+)
 def test_odd_strides_compile_to_loads_that_their_alignment_allows(in_child, seed):
     assert in_child(offline_jobs.overreaching_loads, "sm_90", seed) == []
 

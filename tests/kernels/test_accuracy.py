@@ -17,13 +17,14 @@ from tests.support.cases import (
     ints,
     make_case,
     planting,
+    slow_except,
     spread_block_scales,
 )
 
 LENGTHS = [130, 1, 0, 64, 257]
 
 
-@pytest.mark.parametrize("addressing", ADDRESSINGS)
+@pytest.mark.parametrize("addressing", slow_except("paged", ADDRESSINGS))
 @pytest.mark.parametrize("kv_format", FORMATS + PACKED_FORMATS)
 def test_flat_and_peaked_scores(engine, kv_format, addressing):
     for q_gain in (1, 12):

@@ -45,7 +45,15 @@ def _name(value):
 
 @pytest.mark.parametrize(
     ("kv_format", "tiling", "addressing"),
-    [(*row, ("paged", "contiguous", "indices")[n % 3]) for n, row in enumerate(_tilings())],
+    [
+        pytest.param(
+            kv_format,
+            tiling,
+            ("paged", "contiguous", "indices")[n % 3],
+            marks=[pytest.mark.slow] * (ARCH == "gfx950" and tiling.block_n == 32),  # never default
+        )
+        for n, (kv_format, tiling) in enumerate(_tilings())
+    ],
     ids=_name,
 )
 def test_portable_tilings(emulated, kv_format, tiling, addressing):
@@ -56,6 +64,7 @@ def test_portable_tilings(emulated, kv_format, tiling, addressing):
     assert [launch.name for launch in run.gpu.launches] == ["portable_kernel", "combine_kernel"]
 
 
+@pytest.mark.slow
 def test_q_blocks_that_are_numbered_by_die_are_combined(emulated):
     case = make_case([200, 70], "bf16", "paged", q_lens=1, heads=24)
     run = emulated("portable", sms=10)
@@ -74,6 +83,7 @@ def test_top_k_of_a_packed_cache(emulated, kv_format):
     assert_exact(emulated("portable", sms=1)(case, max_sms=1), case)
 
 
+@pytest.mark.slow
 def test_a_sink_and_a_second_cache(emulated):
     case = make_case([96], "v4.1-fp8", q_lens=2)
     extra = ExtraCache(make_cache(normal(4, 16, 512, seed=5), "v4.1-fp4"), TopK(_chosen(2, 40, 64)))
@@ -128,8 +138,8 @@ def test_the_quantizer_of_q(dynamic):
     ("kv_format", "backend", "kernel"),
     [
         ("bf16", None, "gfx950_kernel"),
-        ("fp8", "gfx950", "gfx950_kernel"),
-        ("mxfp4", "triton", "gfx950_kernel"),
+        pytest.param("fp8", "gfx950", "gfx950_kernel", marks=pytest.mark.slow),
+        pytest.param("mxfp4", "triton", "gfx950_kernel", marks=pytest.mark.slow),
         ("fp8", "portable", "portable_kernel"),
     ],
 )

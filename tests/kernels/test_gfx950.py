@@ -17,6 +17,7 @@ from tests.support.cases import (
     make_case,
     normal,
     planting,
+    slow_except,
     spread_block_scales,
 )
 from tests.support.gfx950_cases import GFX950_SPARSE_CACHES, two_cache_case
@@ -44,7 +45,7 @@ def scoring(score_at):
 
 
 @each_format
-@pytest.mark.parametrize("addressing", ADDRESSINGS)
+@pytest.mark.parametrize("addressing", slow_except("contiguous", ADDRESSINGS))
 def test_ragged_lengths_beside_nan(emulated, kv_format, addressing):
     case = usual_case([700, 1, 0, 33, 129], kv_format, addressing, q_gain=3)
     assert_exact(emulated("gfx950")(case), case)

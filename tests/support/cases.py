@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 
+import pytest
 import torch
 
 from mla_decode import (
@@ -238,3 +239,8 @@ def scatter_operands(seed):
     options["out"] = scattered(out, draw) if draw.random() < 0.4 else out
     pages = BlockTable(*(scattered(tensor, draw) for tensor in vars(case.addressing).values()))
     return case, Case(q, dataclasses.replace(case.cache, **fields), pages, case.options | options)
+
+
+def slow_except(quick, values):
+    """Parameters of which tests/run takes only one. CI takes them all."""
+    return [pytest.param(each, marks=[pytest.mark.slow] * (each != quick)) for each in values]
