@@ -27,15 +27,21 @@ from .problem.addressing import (
 _VALUE_WIDTHS = (576, 512), (512, 512), (320, 256), (288, 256), (160, 128)  # by the key's
 
 
+def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    """From its bits, as a GPU's `pow` is not exact."""
+    return (exponent.long() + 1023 << 52).view(torch.float64)
+
+
 def _e2m1(raw: torch.Tensor) -> torch.Tensor:
     codes = torch.stack([raw % 16, raw // 16], dim=2).flatten(1).double()
     sign, exponent, mantissa = codes // 8, codes // 2 % 4, codes % 2
-    magnitude = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2 ** (exponent - 1))
+    normal = (1 + mantissa / 2) * _power_of_two(exponent - 1)
+    magnitude = torch.where(exponent == 0, mantissa / 2, normal)
     return (1 - 2 * sign) * magnitude
 
 
-def _e8m0(raw: torch.Tensor) -> torch.Tensor:
-    return torch.where(raw == 255, torch.nan, 2 ** (raw.double() - 127))
+def e8m0_values(raw: torch.Tensor) -> torch.Tensor:
+    return torch.where(raw == 255, torch.nan, _power_of_two(raw.long() - 127))
 
 
 def _as(dtype: torch.dtype, raw: torch.Tensor) -> torch.Tensor:
@@ -73,7 +79,7 @@ def _keys_at(cache: Cache, slots: torch.Tensor) -> torch.Tensor:
                 cache.scale
             )
         case Mxfp4Cache():
-            return _scaled(_e2m1(raw), _e8m0(pick(cache.scales)[:, :18]))
+            return _scaled(_e2m1(raw), e8m0_values(pick(cache.scales)[:, :18]))
         case PackedCache(layout="v3.2" | "v3.2-no-rope"):
             codes = _as(_packed_code_type(cache), raw[:, :512])
             latent = _scaled(codes, _as(torch.float32, raw[:, 512:528]))
@@ -89,16 +95,16 @@ def _keys_at(cache: Cache, slots: torch.Tensor) -> torch.Tensor:
             )
             raw = page_bytes[pages[:, None], 576 * offsets[:, None] + places]
             scales = page_bytes[pages[:, None], 576 * page_size + 8 * offsets[:, None] + places[:7]]
-            latent = _scaled(_as(_packed_code_type(cache), raw[:, :448]), _e8m0(scales))
+            latent = _scaled(_as(_packed_code_type(cache), raw[:, :448]), e8m0_values(scales))
             return torch.cat([latent, _as(torch.bfloat16, raw[:, 448:])], 1)
         case PackedCache(layout="v4.1-fp8"):
-            return _scaled(_as(_packed_code_type(cache), raw[:, :512]), _e8m0(raw[:, 512:]))
+            return _scaled(_as(_packed_code_type(cache), raw[:, :512]), e8m0_values(raw[:, 512:]))
         case PackedCache(layout="v4.1-fp4"):
             return _scaled(_e2m1(raw[:, :256]), _as(torch.float8_e4m3fn, raw[:, 256:]))
         case PackedCache(layout="mxfp4-no-rope"):
-            return _scaled(_e2m1(raw[:, :256]), _e8m0(raw[:, 256:]))
+            return _scaled(_e2m1(raw[:, :256]), e8m0_values(raw[:, 256:]))
         case PackedCache(layout="mxfp4-bf16-rope"):
-            latent = _scaled(_e2m1(raw[:, :256]), _e8m0(raw[:, 256:272]))
+            latent = _scaled(_e2m1(raw[:, :256]), e8m0_values(raw[:, 256:272]))
             return torch.cat([latent, _as(torch.bfloat16, raw[:, 272:])], 1)
     raise ValueError(f"the reference does not know the format of {cache}")
 

@@ -15,16 +15,12 @@ from ..problem.scoring import Spans
 from .scoring import empty_scores, gather_operands
 
 
-def _e8m0(first_bytes: torch.Tensor) -> torch.Tensor:
-    return torch.where(first_bytes == 255, torch.nan, 2 ** (first_bytes.double() - 127))
-
-
 def _codes_and_scales(
     data: torch.Tensor, scales: Any, layout: str | None, slots: torch.Tensor
 ) -> tuple[Any, Any]:
     fp8 = describe_device(data.device).fp8_dtype if data.dtype == torch.uint8 else data.dtype
     if scales is not None:
-        scales = _e8m0(scales[slots] & 255) if scales.dtype == torch.int32 else scales[slots]
+        scales = e8m0_values(scales[slots] & 255) if scales.dtype == torch.int32 else scales[slots]
         return data.view(torch.uint8)[slots].view(fp8).double(), scales.double()
     page_size = data.shape[1] if data.dim() > 2 else 1
     pages, offsets = slots // page_size, slots % page_size
@@ -38,7 +34,7 @@ def _codes_and_scales(
     codes = page_bytes[pages[:, None], at].view(fp8).double()
     scales = page_bytes[pages[:, None], 128 * page_size + 4 * key + places[:4]]
     if layout == "rows-e8m0":
-        return codes, _e8m0(scales[:, 0])
+        return codes, e8m0_values(scales[:, 0])
     return codes, scales.view(torch.float32).flatten().double()
 
 
