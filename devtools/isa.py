@@ -26,7 +26,6 @@ class Figures(NamedTuple):
     shared: int  # bytes
     loop: collections.Counter[str]  # opcodes in one step of the tile loop
     listing: str  # the whole kernel's assembly
-    ptx: str  # empty on AMD
     traffic: int  # bytes that a warp moves to or from shared memory and L1 in that step; 0 on AMD
 
 
@@ -77,8 +76,8 @@ def figures_of(compiled: Any) -> Figures:
         registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
     opcodes = _tile_loop(text.splitlines(), *patterns)
     loop = collections.Counter(opcode.split(".")[0] for opcode in opcodes)
-    ptx, traffic = compiled.asm.get("ptx", ""), sum(map(_bytes_moved, opcodes))
-    return Figures(registers, spills, compiled.metadata.shared, loop, text, ptx, traffic)
+    traffic = sum(map(_bytes_moved, opcodes))
+    return Figures(registers, spills, compiled.metadata.shared, loop, text, traffic)
 
 
 def serial_cycles(figures: Figures, tiling: Tiling) -> float:

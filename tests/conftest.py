@@ -27,7 +27,6 @@ from devtools.emulator import emulate  # noqa: E402
 from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
 from mla_decode.formats.layout import describe_cache  # noqa: E402
 from mla_decode.kernels.cache_write import describe_write  # noqa: E402
-from mla_decode.kernels.hopper import choice  # noqa: E402
 from mla_decode.kernels.hopper.choice import COMPUTE_BOUND  # noqa: E402
 from mla_decode.runtime import dispatch  # noqa: E402
 from tests.support.cases import DEVICE, GPU  # noqa: E402
@@ -36,7 +35,6 @@ _OWN_KERNELS = {"sm_90": ["hopper", "hopper-wide"], "gfx950": ["gfx950"]}
 KERNELS = ["portable"] * (EMULATED_ARCH != "sm_90") + _OWN_KERNELS.get(
     EMULATED_ARCH or GPU.arch, []
 )
-KERNELS += ["hopper-cuda"] * (GPU.arch == "sm_90")  # the emulator has no Gluon kernel to leave out
 _CHOOSE = dispatch.choose
 
 
@@ -97,14 +95,9 @@ class Engine:
     """One way to run a case: PyTorch, or one of the kernels."""
 
     def __init__(self, name, monkeypatch):
-        """Two names stand for those of Hopper's kernels that a call might not get by default.
-
-        "hopper-wide" is the compute-bound one, and "hopper-cuda" never the Gluon one for MXFP4.
-        """
+        """The name "hopper-wide" stands for Hopper's compute-bound kernel, whatever the call."""
         self.is_wide = name == "hopper-wide"
-        self.name = self.backend = "hopper" if name in ("hopper-wide", "hopper-cuda") else name
-        if name == "hopper-cuda":
-            monkeypatch.setattr(choice, "takes_gluon_mxfp4", lambda variant: False)
+        self.name = self.backend = "hopper" if self.is_wide else name
         self._monkeypatch, self._forced = monkeypatch, {}
         if self.is_wide:
             self.use_defaults()
@@ -198,7 +191,6 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     """Each test belongs to the run with EMULATE, to the one without, or to both."""
-    items[:] = [i for i in items if _engine_of(i) != "hopper-cuda" or "mxfp4" in i.name]
     if EMULATED_ARCH:
         items[:] = filter(_runs_on_the_emulator, items)
         for item in items:

@@ -94,10 +94,5 @@ def emulate_hopper(edit: tuple[str, str] | None = None) -> Iterator[None]:
         launch.binaries = ()
         return launch
 
-    with (
-        mock.patch.multiple(HopperKernel, prepare=prepare, compiler_refusal=lambda *_: None),
-        # Gluon cannot be emulated, so the CUDA kernel takes its calls.
-        mock.patch("mla_decode.kernels.hopper.takes_gluon_mxfp4", return_value=False),
-        mock.patch("mla_decode.kernels.hopper.choice.takes_gluon_mxfp4", return_value=False),
-    ):
+    with mock.patch.multiple(HopperKernel, prepare=prepare, compiler_refusal=lambda *_: None):
         yield

@@ -66,6 +66,7 @@ class Kernel:
     name: str  # in tuning tables
     backends: tuple[str, ...]  # the values of `backend=` that may choose it
     accepts: frozenset[str]  # in the words of `features_of`
+    writes_flash_lse = False  # whether it heeds `Options.flash_lse_tokens`
 
     def refusal(self, problem: Problem) -> str | None:
         """Why it cannot run this, if it cannot."""
@@ -87,10 +88,6 @@ class Kernel:
     def is_default(self, problem: Problem) -> bool:
         """Whether it may run this without being named by `backend=` or a table."""
         return problem.variant.device.is_gpu
-
-    def writes_flash_lse(self, config: Config) -> bool:
-        """Whether it heeds `Options.flash_lse_tokens`."""
-        return False
 
     def is_exact(self, config: Config) -> bool:
         return config.tiling is None or config.tiling.arithmetic != "native-fp8"

@@ -92,7 +92,7 @@ def plan_call(
     launch: Launch
     if problem.total_q and problem.shape.batch and has_keys:
         kernel, config = choose(problem, table)
-        launch, writes_flash_lse = kernel.prepare(problem, config), kernel.writes_flash_lse(config)
+        launch, writes_flash_lse = kernel.prepare(problem, config), kernel.writes_flash_lse
     else:
         problem.shape = problem.shape._replace(q_len=1, batch=1)
         choose(problem, table)  # for its errors

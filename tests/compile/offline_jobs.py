@@ -16,24 +16,16 @@ from devtools.offline import (
 from mla_decode.api.writing import check_write
 from mla_decode.formats.catalog import cache_parts, format_named
 from mla_decode.kernels.cache_write.kernel import write_binary
-from tests.support.cases import make_case, scatter_operands
+from tests.support.cases import scatter_operands
 
 
-def hooks_called(arch):
-    """The hooks that ran while a kernel with a pass over its PTX compiled."""
-    called, runtime = set(), triton.knobs.runtime
-
-    def inspect_stages(*arguments):
-        called.add("stages")
-        return "key", "hash"
-
-    with runtime.scope(), triton.knobs.compilation.scope():
-        triton.knobs.compilation.always_compile = True
-        runtime.add_stages_inspection_hook = inspect_stages
-        runtime.jit_post_compile_hook = lambda **_: called.add("compiled")
-        compile_problem(example_problem(arch, "mxfp4", heads=3))
-        assert runtime.add_stages_inspection_hook is inspect_stages
-    return called
+def kernels_seen_by_a_hook(arch):
+    """Triton gives a hook the compile-time arguments as JSON, which ours must survive."""
+    names, runtime = [], triton.knobs.runtime
+    with runtime.scope():
+        runtime.jit_post_compile_hook = lambda fn, **_: names.append(fn.name.rpartition(".")[2])
+        compile_problem(example_problem(arch, "bf16", heads=3, backend="portable"))
+    return names
 
 
 def _alignment(tensor):
@@ -48,11 +40,10 @@ def _alignment(tensor):
 def overreaching_loads(arch, seed):
     """Accesses to q, the cache or out that are wider than the operand's alignment.
 
-    The PTX gives each access its line of source, which tells whose it is. Seed -1 is a regular
-    MXFP4 cache, whose scales lie 18 bytes apart.
+    The PTX gives each access its line of source, which tells whose it is.
     """
-    case = scatter_operands(seed)[1] if seed >= 0 else make_case([99], "mxfp4", "paged")
-    options = case.options | {"backend": "portable" if seed >= 0 else "hopper"}
+    case = scatter_operands(seed)[1]
+    options = case.options | {"backend": "portable"}
     problem = on_target(arch, case.q, case.cache, case.addressing, **options)
     ptx = compile_problem(problem)[0].asm["ptx"]
     data = case.cache.data
@@ -63,7 +54,6 @@ def overreaching_loads(arch, seed):
         "products.py": min(map(_alignment, case.q if isinstance(case.q, tuple) else [case.q])),
         "loaders.py": max(_alignment(data), _alignment(scales)),
         "packed.py": _alignment(data),
-        "producer.py": _alignment(scales),
         "output.py": max(_alignment(case.options.get("out", case.q)), 4),
     }
     files = dict(re.findall(r'\.file\s+(\d+) ".*/(\w+\.py)"', ptx))

@@ -15,7 +15,6 @@ from devtools.hazards import find_hazards
 from devtools.isa import measure, offered_configs, serial_cycles
 from devtools.offline import SMS, example_problem
 from mla_decode.core.device import Device
-from mla_decode.kernels.hopper.mxfp4.eviction import TRITONS_WITH_POLICY, apply_copy_policy
 from mla_decode.kernels.portable import PortableKernel
 from mla_decode.kernels.portable.tilings import nvidia_shared_bytes
 from mla_decode.kernels.triton_compat import TRITON_VERSION
@@ -91,27 +90,6 @@ def test_shares_of_the_scores_take_one_kind_of_product_on_gfx950(in_child, kv_fo
     assert find_hazards(figures.listing, "gfx950") == []
 
 
-@pytest.mark.parametrize("addressing", ["contiguous", "paged"])
-def test_hoppers_gluon_kernel_for_mxfp4(in_child, addressing):
-    figures = in_child(measure, "sm_90", "mxfp4", None, addressing)
-    assert figures.shared <= _shared_bytes("sm_90") and _count(figures, "HMMA")
-    assert figures.spills <= MORE_SPILLS and _count(figures, "LDL|STL") <= 12 * bool(MORE_SPILLS)
-    wanted = TRITON_VERSION in TRITONS_WITH_POLICY
-    copies = re.findall(r"cp\.async\.cg.*", figures.ptx)
-    assert {"L2::cache_hint" in copy and "copy_policy" in copy for copy in copies} == {wanted}
-    if wanted:  # a policy travels in a pair of uniform registers, and an odd first one is illegal
-        copies = re.findall(r"LDGSTS\S* \[(.*?)\], desc\[UR(\d+)\]", figures.listing)
-        assert len(copies) == figures.listing.count("LDGSTS.") > 0
-        assert all(re.fullmatch(r"R\d+", target) and int(pair) % 2 == 0 for target, pair in copies)
-
-
-def test_the_eviction_pass_fails_loudly_if_it_finds_no_copy():
-    with pytest.raises(RuntimeError, match="matched 0 of this Triton's 1 copies"):
-        apply_copy_policy(
-            "entry\n{\n.reg .b64 copy_policy; cp.async.cg.shared.global [%r1], [%rd1];"
-        )
-
-
 @pytest.mark.every_target
 @pytest.mark.parametrize(
     ("arch", "kv_format", "extra"), [("gfx942", "bf16", "bf16"), ("sm_89", "v4", None)]
@@ -122,7 +100,10 @@ def test_two_terms_of_q_fit_a_small_shared_memory(in_child, arch, kv_format, ext
 
 
 def test_a_users_hooks_see_our_kernels(in_child):
-    assert in_child(offline_jobs.hooks_called, "sm_90") == {"stages", "compiled"}
+    assert in_child(offline_jobs.kernels_seen_by_a_hook, "sm_90") == [
+        "portable_kernel",
+        "combine_kernel",
+    ]
 
 
 def _defaults():
@@ -174,7 +155,7 @@ def test_a_packed_loop_is_short_and_loads_widely(in_child, kv_format, heads, cyc
 
 
 @pytest.mark.parametrize(
-    "seed", [-1, 0, 1, *(pytest.param(n, marks=pytest.mark.every_target) for n in range(2, 6))]
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.every_target) for n in range(2, 6))]
 )
 def test_odd_strides_compile_to_loads_that_their_alignment_allows(in_child, seed):
     assert in_child(offline_jobs.overreaching_loads, "sm_90", seed) == []

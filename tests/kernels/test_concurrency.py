@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from mla_decode import decode, write_cache
-from mla_decode.kernels.hopper.choice import COMPUTE_BOUND, CUDA_MXFP4
 from tests.support.cases import DEVICE, TASK_FORMATS, assert_exact, ints, make_case, normal
 
 
@@ -28,11 +27,12 @@ def test_no_call_waits_for_the_gpu(kernel):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("kv_format", ["fp8", "mxfp4"])
 @pytest.mark.parametrize(("addressing", "partitions"), [("contiguous", 32), ("paged", 100)])
-def test_two_streams_at_once(kernel, graphs, addressing, partitions):
+def test_two_streams_at_once(kernel, graphs, kv_format, addressing, partitions):
     """With room on the GPU for both launches, and with room for only a part of the second."""
     kernel.force(partitions=partitions)
-    cases = [make_case([9000, 3000], "fp8", addressing, seed=seed) for seed in (1, 2)]
+    cases = [make_case([9000, 3000], kv_format, addressing, seed=seed) for seed in (1, 2)]
     alone = [kernel(case)[0] for case in cases]
     mismatches = [torch.zeros((), device=DEVICE) for _ in cases]
 
@@ -126,8 +126,6 @@ def _hold_an_sm(flag, seen):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kv_format", "heads"), [("fp8", 16), ("fp8", 128), ("mxfp4", 16)])
 def test_a_call_ends_while_a_kernel_on_another_stream_waits_for_it(kernel, kv_format, heads):
-    if (kernel.name, kv_format) == ("hopper", "mxfp4"):  # the Gluon kernel needs the whole GPU
-        kernel.force(tiling=COMPUTE_BOUND if kernel.is_wide else CUDA_MXFP4)
     case = make_case([40000], kv_format, "paged", heads=heads)
     alone, flag, seen = kernel(case)[0], ints([1]), ints([0])
     waiting, decoding = torch.cuda.Stream(), torch.cuda.Stream()

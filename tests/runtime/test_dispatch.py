@@ -30,8 +30,8 @@ def _sized(problem, batch, kv_len, q_len=1):
         ("sm_90", "bf16", 16, 1, 300, "hopper", (16, 16, 12, 2), 5),
         ("sm_90", "bf16", 16, 64, 1024, "hopper", (16, 16, 12, 2), 128),
         ("sm_90", "bf16", 16, 256, 8192, "hopper", (16, 16, 12, 2), 128),
-        ("sm_90", "mxfp4", 16, 4, 1024, "hopper", (128, 16, 8, 2), 32),
-        ("sm_90", "mxfp4", 16, 64, 1024, "hopper", (128, 16, 8, 2), 128),
+        ("sm_90", "mxfp4", 16, 4, 1024, "hopper", (64, 16, 12, 3), 64),
+        ("sm_90", "mxfp4", 16, 64, 1024, "hopper", (64, 16, 12, 3), 128),
         ("sm_90", "fp8", 32, 64, 4096, "hopper", (64, 64, 12, 3), 128),
         ("sm_90", "bf16", 64, 64, 4096, "hopper", (64, 64, 12, 3), 128),
         ("sm_90", "fp8", 128, 64, 4096, "hopper", (64, 64, 12, 3), 64),
@@ -74,7 +74,7 @@ def test_a_block_table_far_wider_than_the_lengths_costs_little(kv_format, heads,
     [
         *(
             (name, {}, None)
-            for name in ("fp16", "v3.2", "v3.2-no-rope", "v4", "v4.1-fp8", "v4.1-fp4")
+            for name in ("fp16", "mxfp4", "v3.2", "v3.2-no-rope", "v4", "v4.1-fp8", "v4.1-fp4")
         ),
         ("bf16", {"width": 512, "batch_invariant": True}, None),
         ("fp8", {"q_dtype": torch.float16, "out": torch.zeros(2, 16, 512)}, None),
@@ -146,7 +146,7 @@ def test_a_cap_on_the_sms_caps_the_programs(backend, max_sms):
     assert max_sms // 2 <= (plan.grid if backend == "hopper" else plan).programs <= max_sms
 
 
-@pytest.mark.parametrize("kv_format", ["bf16", "fp8", "v3.2"])
+@pytest.mark.parametrize("kv_format", ["bf16", "fp8", "mxfp4", "v3.2"])
 @pytest.mark.parametrize("heads", [8, 16, 40, 96, 128])
 @pytest.mark.parametrize("max_sms", [None, 24])
 @pytest.mark.parametrize("max_q_len", [1, 4, 512])

@@ -7,24 +7,26 @@ from pathlib import Path
 import pytest
 import torch
 
-from devtools.offline import SMS, example_cache, on_target
+from devtools.offline import SMS, example_cache, example_problem, on_target
 from mla_decode import BlockTable, Contiguous, TopK, TuningTable, custom_kernel, generate_input
 from mla_decode.core.device import Device
 from mla_decode.formats.catalog import FORMATS
 from mla_decode.kernels.aiter import AiterKernel
-from mla_decode.kernels.hopper.choice import GLUON_MXFP4, TILINGS
+from mla_decode.kernels.hopper.choice import COMPUTE_BOUND, MXFP4, TILINGS
 from mla_decode.kernels.interface import Config, Tiling
 from mla_decode.problem.call import Shape
 from mla_decode.runtime.dispatch import choose
 from mla_decode.runtime.registry import KERNELS
 from mla_decode.runtime.table_file import table_from_document, table_to_document
 from mla_decode.runtime.tuning import Entry
+from mla_decode.tools import tune
 from mla_decode.tools.workload import Case, Workload
 from tests.support.cases import DEVICE, GPU, assert_rows_close
 
 # Their times are placeholders. Those named for a target hold every tiling of their version there.
 TABLES = Path(__file__).with_name("tables")
 VERSION_1 = TABLES / "version_1.json"
+HOPPER_MXFP4 = TABLES / "mxfp4_sm_90.json"  # each tiling that commit 99b083d offers for it
 SMALL_TILING = Tiling(32, 16, 4, 2)
 
 
@@ -55,10 +57,7 @@ def test_every_entry_of_version_1_serves(arch, monkeypatch):
                 *(record[name] for name in ("tile", "rows", "warps", "stages", "arithmetic"))
             )
             if record["kernel"] == "hopper":  # the successor is the kernel for those rows
-                is_kept = record["kv_format"] == "mxfp4" and tiling.block_m == 16
-                tiling = (
-                    GLUON_MXFP4 if is_kept else TILINGS[record["kv_format"]][tiling.block_m > 16]
-                )
+                tiling = TILINGS[record["kv_format"]][tiling.block_m > 16]
             assert config == Config(record["kernel"], tiling, record["workers"])
 
 
@@ -77,6 +76,32 @@ def test_every_entry_of_version_2_serves(arch):
         assert (config.tiling.block_m > 16) == (stored.tiling.block_m > 16), entry
         if stored.tiling in kernel.tilings(shape.kv_format, problem.variant.device):
             assert config.tiling == stored.tiling
+
+
+def test_both_narrow_mxfp4_tilings_select_the_cuda_kernel_with_their_partitions():
+    table, chosen = TuningTable.load(HOPPER_MXFP4), {}
+    for shape, stored, _ in table._entries:
+        problem = example_problem("sm_90", "mxfp4", shape.addressing or "contiguous", shape.heads)
+        problem.shape = shape._replace(addressing=problem.shape.addressing)
+        config = choose(problem, table).config
+        assert (config.kernel, config.partitions) == ("hopper", stored.partitions)
+        chosen.setdefault(stored.tiling[:4], set()).add(config.tiling)
+    assert chosen == {
+        (128, 16, 8, 2): {MXFP4},
+        (64, 16, 12, 3): {MXFP4},
+        (64, 64, 12, 3): {COMPUTE_BOUND},
+    }
+
+
+@pytest.mark.parametrize("name", ["version_1_sm_90", "version_2_sm_90", HOPPER_MXFP4.stem])
+def test_tuning_another_shape_loses_no_stored_entry(name, pretend, monkeypatch, tmp_path):
+    (path := tmp_path / "t.json").write_bytes((TABLES / f"{name}.json").read_bytes())
+    stored = TuningTable.load(path)._entries
+    found = Entry(Shape("mxfp4", 16, 1, 2, 40), Config("hopper", MXFP4, 2), 1.0)
+    pretend("sm_90", SMS["sm_90"])
+    monkeypatch.setattr(tune, "_tune_case", lambda *_: [found])
+    assert tune.tune([Case(2, 40, "mxfp4")], DEVICE, None, [], path) == 0
+    assert set(TuningTable.load(path)._entries) == {*stored, found}
 
 
 @pytest.mark.parametrize("arch", SMS)

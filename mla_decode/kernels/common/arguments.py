@@ -92,7 +92,6 @@ class Spec(NamedTuple):
     non_temporal: bool
     arch: str
     upkeep_steps: int = 1
-    evict_first: bool = False  # whether the Gluon MXFP4 kernel's pass over the PTX will run
 
 
 class Shard(NamedTuple):

@@ -84,13 +84,12 @@ def _load_stats(partials: Partials, rows: tl.tensor, present: tl.tensor) -> tupl
 @triton.jit
 def combine_block(
     results: Results, group: SplitGroup, place: Place, rounds: tl.tensor, splits: tl.tensor,
-    starts: tl.tensor, within: tl.tensor, S: tl.constexpr, WAIT: tl.constexpr, phase: tl.tuple,
+    starts: tl.tensor, within: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Combine runs of an item's outputs, from P splits in each of `rounds`.
 
     `splits` is (P, 1, 1). The runs begin at elements `starts`, (1, R, 1), and span `within`,
-    (1, 1, W), inside one row. If others are still writing partials, `WAIT(*phase)` waits for them.
-    It is called last thing before the loads, so that the wait hides all the work that leads there.
+    (1, 1, W), inside one row.
     """
     partials, pitch = lay_out_partials(results, S), place.q_blocks * S.block_m
     rows = starts // S.value_width
@@ -106,12 +105,8 @@ def combine_block(
         present = wanted & (splits < group.splits - done)
         acc = partials.acc + (first * S.value_width + starts)
         acc += splits * (pitch * S.value_width) + within
-        if WAIT is not None:
-            WAIT(*phase)
         maxes, sums = _load_stats(partials, first + rows + splits * pitch, present)
         acc = tl.load(acc, present, 0.0)
-        if WAIT is not None:  # now only a barrier, which keeps ptxas from putting off loads
-            WAIT(phase[0], False)
         new_max = tl.maximum(row_max, tl.max(maxes, 0)[None, :, :])
         rescale, weights = tl.exp2(row_max - new_max), tl.exp2(maxes - new_max)
         row_sum = row_sum * rescale + tl.sum(weights * sums, 0)[None, :, :]

@@ -114,12 +114,10 @@ def stand_in_arguments(variant: Variant, spec: Spec) -> tuple[Any, ...]:
 class Plan:
     """The sizes of one problem's launch."""
 
-    def __init__(
-        self, problem: Problem, tiling: Tiling, partitions: int, most_programs: int = 2**30
-    ) -> None:
+    def __init__(self, problem: Problem, tiling: Tiling, partitions: int) -> None:
         shape, variant = problem.shape, problem.variant
         self.q_blocks = count_q_blocks(shape.rows, tiling, usable_sms(problem))
-        self.partitions = min(partitions, most_programs // self.q_blocks)
+        self.partitions = partitions
         self.programs = self.partitions * self.q_blocks
         # The wider tilings always count their blocks, so that a deployment needs few kernels.
         self.many_q_blocks = self.q_blocks > 1 or tiling.block_m > 16

@@ -1,4 +1,4 @@
-"""For kernels whose programs cannot wait for each other: a second launch combines their splits."""
+"""Launching a decode kernel, and then a second kernel that combines its splits."""
 
 import functools
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def _combine_part(
     rounds = tl.cdiv(group.splits, SPLITS) if SPLITS == 64 else 1
     for at in range(part, group.rows * (S.value_width // width), group.splits * tl.num_programs(2)):
         start = tl.full([1, 1, 1], at * width, tl.int32)
-        combine_block(results, group, place, rounds, splits, start, within, S, None, ())
+        combine_block(results, group, place, rounds, splits, start, within, S)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Hopper's kernels, in CUDA C++ that NVRTC builds at run time. docs/hopper.md explains them.
 
 `cuda/` holds the kernels. `choice` picks among them, `arguments` describes a call to them,
-`compiler` builds them, and `launch` runs them. One kind of call still takes the kernel in `mxfp4/`.
+`compiler` builds them, and `launch` runs them.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,7 @@ from ...core.device import Device
 from ...problem.describe import Problem, Variant
 from ..common.split_kv import SHARED_FEATURES, SplitKvKernel
 from ..interface import Config, Launch, Tiling
-from .choice import (
-    GLUON_MXFP4,
-    TILINGS,
-    cheapest_partitions,
-    contending_tilings,
-    default_choice,
-    successor_of,
-    takes_gluon_mxfp4,
-)
+from .choice import TILINGS, cheapest_partitions, contending_tilings, default_choice, successor_of
 from .compiler import nvrtc_refusal
 
 _MIXED_FORMATS = "v4.1-fp8", "v4.1-fp4"
@@ -35,6 +27,7 @@ class HopperKernel(SplitKvKernel):
         "extra cache", "width 576", "width 512", "fp16 q", "batch invariance",
     }  # fmt: skip
     most_programs_per_sm = 1
+    writes_flash_lse = True
 
     def variant_refusal(self, variant: Variant) -> str | None:
         kv_format = variant.kv.format.name
@@ -49,15 +42,10 @@ class HopperKernel(SplitKvKernel):
         return super().variant_refusal(variant)
 
     def compiler_refusal(self, variant: Variant) -> str | None:
-        needs_triton = takes_gluon_mxfp4(variant)
-        return nvrtc_refusal() or (super().compiler_refusal(variant) if needs_triton else None)
+        return nvrtc_refusal()
 
     def tilings(self, kv_format: str, device: Device) -> Sequence[Tiling]:
-        tilings = TILINGS.get(kv_format, ()) + (GLUON_MXFP4,) * (kv_format == "mxfp4")
-        return tilings if device.arch == "sm_90" else ()
-
-    def fits(self, variant: Variant, tiling: Tiling) -> bool:
-        return tiling != GLUON_MXFP4 or takes_gluon_mxfp4(variant)
+        return TILINGS.get(kv_format, ()) if device.arch == "sm_90" else ()
 
     def adopt(self, stored: Config, kv_format: str, device: Device) -> Config | None:
         return super().adopt(successor_of(stored, kv_format), kv_format, device)
@@ -71,14 +59,7 @@ class HopperKernel(SplitKvKernel):
     def default_config(self, problem: Problem) -> Config:
         return Config(self.name, *default_choice(problem))
 
-    def writes_flash_lse(self, config: Config) -> bool:
-        return config.tiling != GLUON_MXFP4
-
     def prepare(self, problem: Problem, config: Config) -> Launch:
-        if config.tiling == GLUON_MXFP4:
-            from .mxfp4.launch import CooperativeLaunch
-
-            return CooperativeLaunch(problem, config.partitions)
         from .launch import HopperLaunch
 
         return HopperLaunch(problem, config)

@@ -20,9 +20,8 @@ _STAGES = {
     "v4.1-fp4": 6,
 }  # fmt: skip
 TILINGS = {name: (Tiling(16, 16, 12, stages), COMPUTE_BOUND) for name, stages in _STAGES.items()}
-CUDA_MXFP4 = Tiling(64, 16, 12, 3)
-TILINGS["mxfp4"] = CUDA_MXFP4, COMPUTE_BOUND
-GLUON_MXFP4 = Tiling(128, 16, 8, 2)  # the kernel in mxfp4/
+MXFP4 = Tiling(64, 16, 12, 3)
+TILINGS["mxfp4"] = MXFP4, COMPUTE_BOUND
 
 # By `block_m`: for an SM to compute a token of a 16-bit cache, of plain fp8, and with block scales.
 _TOKEN_TIMES = {16: (0.016, 0.02, 0.023), 64: (0.027, 0.029, 0.036)}
@@ -91,7 +90,7 @@ def _microseconds(kv: CacheFormat, work: Work, choice: Choice, equal: bool) -> f
     if not equal:  # the scheduler leaves partitions empty rather than give them less than an upkeep
         partitions = min(partitions, -(-tiles // upkeep_steps(tiling, work.batch)) + items - 1)
     kind = 2 if kv.sections[0].block else int(kv.scale_place == "cache")
-    token_time = _MXFP4_TOKEN_TIME if tiling == CUDA_MXFP4 else _TOKEN_TIMES[tiling.block_m][kind]
+    token_time = _MXFP4_TOKEN_TIME if tiling == MXFP4 else _TOKEN_TIMES[tiling.block_m][kind]
     token_time = max(token_time, kv.token_bytes / _SM_BYTES)
     on_one_sm = token_time * tiling.block_n * -(-tiles // partitions)
     on_all = tiles * tiling.block_n * kv.token_bytes / _MEMORY_BYTES
@@ -138,16 +137,9 @@ def _cheapest(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> Choic
     return min(choices, key=functools.partial(_cost, kv, work))
 
 
-def takes_gluon_mxfp4(variant: Variant) -> bool:
-    is_mxfp4 = variant.kv.format.name == "mxfp4"
-    return is_mxfp4 and variant.extra is None and not variant.batch_invariant
-
-
 def _default_tilings(variant: Variant, rows: int) -> tuple[Tiling, ...]:
     tilings = TILINGS[variant.kv.format.name]
-    if rows > 16:
-        return tilings
-    return (GLUON_MXFP4,) if takes_gluon_mxfp4(variant) else tilings[:1]
+    return tilings if rows > 16 else tilings[:1]
 
 
 def contending_tilings(problem: Problem) -> tuple[Tiling, ...]:
@@ -180,7 +172,4 @@ def successor_of(stored: Config, kv_format: str) -> Config:
     tilings, old = TILINGS.get(kv_format, ()), stored.tiling
     if stored.kernel not in ("hopper", "hopper-wide") or old is None or not tilings:
         return stored
-    if old.block_m > 16:
-        return Config("hopper", COMPUTE_BOUND, stored.partitions)
-    is_gluon = kv_format == "mxfp4" and old.block_n == GLUON_MXFP4.block_n
-    return Config("hopper", GLUON_MXFP4 if is_gluon else tilings[0], stored.partitions)
+    return Config("hopper", COMPUTE_BOUND if old.block_m > 16 else tilings[0], stored.partitions)

@@ -6,10 +6,10 @@ from ...problem.describe import Problem
 from ..common.split_kv import count_q_blocks, usable_sms
 from ..interface import Config
 from .arguments import ArgumentPacker, Grid, variant_header
-from .choice import COMPUTE_BOUND, CUDA_MXFP4, has_equal_lengths
+from .choice import COMPUTE_BOUND, MXFP4, has_equal_lengths
 from .compiler import Source
 
-_KERNEL_FILES = {COMPUTE_BOUND: "compute_bound", CUDA_MXFP4: "mxfp4"}
+_KERNEL_FILES = {COMPUTE_BOUND: "compute_bound", MXFP4: "mxfp4"}
 
 
 class LaunchPlan:

@@ -7,7 +7,9 @@ import pytest
 
 from devtools.offline import example_problem
 from mla_decode.kernels import fallback
+from mla_decode.kernels.common import split_kv
 from mla_decode.kernels.hopper import HopperKernel, compiler
+from mla_decode.kernels.hopper.choice import TILINGS
 from mla_decode.kernels.hopper.compiler import Built, Source, cache_path, cached_cubin
 from mla_decode.kernels.portable import PortableKernel
 from mla_decode.runtime import dispatch
@@ -89,3 +91,9 @@ def test_without_nvrtc_the_portable_kernel_runs_after_one_warning(monkeypatch):
             dispatch.choose(example_problem("sm_90", f), None).kernel for f in ("bf16", "fp8")
         ]
     assert [kernel.name for kernel in kernels] == ["portable"] * 2 and len(warned) == 1
+
+
+def test_no_format_needs_triton(monkeypatch):
+    monkeypatch.setattr(split_kv, "triton_refusal", lambda *_: fallback.Missing("no Triton"))
+    monkeypatch.setattr("mla_decode.kernels.hopper.nvrtc_refusal", lambda: None)
+    assert not any(HopperKernel().refusal(example_problem("sm_90", name)) for name in TILINGS)

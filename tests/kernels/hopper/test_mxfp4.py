@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from devtools.cuda_emulator import Fault, emulate_hopper
-from mla_decode.kernels.hopper.choice import CUDA_MXFP4
+from mla_decode.kernels.hopper.choice import MXFP4
 from tests.support.cases import (
     assert_each_row_close,
     assert_exact,
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.also_emulated("hopper")
 def mxfp4(kernel):
     if kernel.name != "hopper" or kernel.is_wide:
         pytest.skip("a test of Hopper's kernel for MXFP4")
-    kernel.force(tiling=CUDA_MXFP4, partitions=1)
+    kernel.force(tiling=MXFP4, partitions=1)
     return kernel
 
 
