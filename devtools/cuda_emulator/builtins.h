@@ -37,6 +37,11 @@ auto max(A a, B b) {
   return T(b) > T(a) || a != a ? T(b) : T(a);
 }
 
+inline float __fadd_rd(float a, float b) {
+  const float sum = a + b, from_b = sum - a;
+  const float lost = (a - (sum - from_b)) + (b - from_b);
+  return lost < 0 ? std::nextafter(sum, -INFINITY) : sum;
+}
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline int __clz(int x) { return std::countl_zero(unsigned(x)); }

@@ -60,6 +60,7 @@ template <int>
 void grow_registers() {}
 template <int>
 void shrink_registers() {}
+inline void wait_for_value(u32) {}
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_begin() {}
 inline void publish_mbarriers() {}
@@ -98,11 +99,8 @@ inline void mbarrier_arrive_if(bool arrives, u32 barrier) {
 inline void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
   mbarrier_at(barrier).awaited_bytes += bytes;
 }
-inline bool mbarrier_test(u32 barrier, u32 phase) {
-  return mbarrier_at(barrier).generation % 2 != phase;
-}
 inline void mbarrier_wait(u32 barrier, u32 phase) {
-  while (!mbarrier_test(barrier, phase))
+  while (mbarrier_at(barrier).generation % 2 == phase)
     emulator::wait_for_change(&mbarrier_at(barrier).generation);
 }
 

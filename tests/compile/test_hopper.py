@@ -46,9 +46,8 @@ def test_no_spill_no_serialized_product_and_no_early_access(call, tiling):
     assert [*find_faults(_source(*call, tiling))] == []
 
 
-@pytest.mark.parametrize("tiling", TILINGS["bf16"], ids=["16 rows", "64 rows"])
-def test_sparse_prefills_kernels(tiling):
-    source = _source("bf16", "topk", {"heads": 128}, tiling)
+def test_sparse_prefills_kernel():
+    source = _source("bf16", "topk", {"heads": 128}, COMPUTE_BOUND)
     header = source.variant_header.replace("has_max_scores = false", "has_max_scores = true")
     assert header != source.variant_header
     assert [*find_faults(source._replace(variant_header=header))] == []

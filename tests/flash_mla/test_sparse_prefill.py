@@ -55,7 +55,7 @@ def on_engine(engine, monkeypatch):
     return engine
 
 
-@pytest.mark.also_emulated("hopper", "hopper-wide", "gfx950")
+@pytest.mark.also_emulated("hopper", "gfx950")
 @pytest.mark.parametrize("partitions", [1, 4])
 def test_the_largest_score_is_found_wherever_it_lies(on_engine, partitions):
     """Each head's peak is at another position, and too low to raise a lazy row max."""
@@ -69,7 +69,7 @@ def test_the_largest_score_is_found_wherever_it_lies(on_engine, partitions):
     assert_all_three_exact(flash_mla_sparse_fwd(**arguments), **arguments)
 
 
-@pytest.mark.also_emulated("hopper", "hopper-wide")
+@pytest.mark.also_emulated("hopper")
 def test_lengths_a_sink_and_scores_that_are_all_negative(on_engine):
     arguments = prefill_call(heads=8, width=512)
     arguments |= {"q": -arguments["q"].abs(), "kv": arguments["kv"].abs()}

@@ -26,7 +26,6 @@ DEVICE void describe(const Arguments& args, const Split& split, int* fields) {
 extern "C" __global__ void schedule_kernel(const __grid_constant__ Arguments args) {
   Plan& plan = dynamic_shared<Plan>();
   int* fields = reinterpret_cast<int*>(args.out.data) + blockIdx.x * MOST_SPLITS * FIELDS;
-  begin_plan(plan);
   Round round = {};
   do {
     round = threadIdx.x < PLANNERS ? plan_round(args, plan, round) : await_round(plan, round);

@@ -84,11 +84,24 @@ DEVICE Location locate(const Arguments& args, const Span& span, int token, Entry
 // A tile of absent tokens, for the copies that cannot write zeros by themselves.
 __device__ uint4 zeros[V.block_n * V.kv.row_bytes / 16];
 
+// The first use of each 64 bytes of constants waits for L2. So that the planners need not wait for
+// one line after another, eight other warps fetch one each.
+DEVICE void fetch_constants(const Arguments& args) {
+  static_assert(sizeof(args) > 7 * 64 && sizeof(args) <= 8 * 64);
+  const u32* words = reinterpret_cast<const u32*>(&args);
+  wait_for_value(words[threadIdx.x / 32 % 8 * 16] ^ reinterpret_cast<u64>(zeros));
+  __syncwarp();
+}
+
 DEVICE const u8* row_address(const Source& source, const Location& at) {
   return source.data + at.page * u64(source.page_stride) + at.offset * u64(source.token_stride);
 }
 
-// Of scales that lie apart from their rows.
+// Scales that lie apart from their rows are copied as the aligned words that cover them.
+constexpr bool SCALES_APART = V.kv.scale_bytes > 0,
+               SCALES_ON_4 = V.kv.scales_on_4 && V.extra.scales_on_4;
+constexpr int SCALE_WORDS = (V.kv.scale_bytes + (SCALES_ON_4 ? 3 : 6)) / 4;
+
 DEVICE const u8* scale_address(const Source& source, const Location& at) {
   return source.scales + at.page * u64(source.scale_page_stride) +
          at.offset * u64(source.scale_token_stride);

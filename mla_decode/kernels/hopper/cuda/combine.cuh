@@ -94,9 +94,10 @@ struct Combined {
   }
 };
 
-// Shared memory for warps that divide an item's splits among them.
+// The combine's shared memory.
 struct CombineExchange {
-  Combined<1> of[COMBINE_WARPS][8];
+  Combined<1> of[COMBINE_WARPS][8];  // for warps that divide an item's splits among them
+  u32 barrier_word;                  // that of the grid barrier, before this program arrived
 };
 
 // Up to four splits: a warp takes a row. This is helper `helper` of the item's `helpers`.
@@ -184,28 +185,21 @@ extern "C" __global__ void __launch_bounds__(32 * COMBINE_WARPS, PARTIAL == BF16
   if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
 }
 
-// A call that has the GPU to itself can combine in its one launch, which must be cooperative.
-struct GridBarrier {
-  u32 before = 0;
+// A call that has the GPU to itself can combine in its one launch, which must be cooperative. When
+// its work is done, every thread of every program calls one of these two. The last warpgroup only
+// arrives, since the release holds it up.
+DEVICE void arrive_at_grid_barrier(const Arguments& args, CombineExchange& exchange) {
+  if (!V.grid_barrier || args.whole_items) return;
+  const bool leads = threadIdx.x == THREADS - 1;
+  if (leads) exchange.barrier_word = load_relaxed(grid_barrier_word());
+  __syncthreads();
+  if (leads) add_release(grid_barrier_word(), blockIdx.x == 0 ? (1u << 31) - (gridDim.x - 1) : 1);
+}
 
-  DEVICE GridBarrier(const Arguments& args) {
-    if (V.grid_barrier && !args.whole_items) before = load_relaxed(grid_barrier_word());
-  }
-
-  // When its work is done, every thread of every program calls one of these. The last warpgroup
-  // only arrives, since the release holds it up.
-  static DEVICE void arrive(const Arguments& args) {
-    if (!V.grid_barrier || args.whole_items) return;
-    __syncthreads();
-    if (threadIdx.x == THREADS - 1) {
-      add_release(grid_barrier_word(), blockIdx.x == 0 ? (1u << 31) - (gridDim.x - 1) : 1);
-    }
-  }
-
-  DEVICE void combine(const Arguments& args, CombineExchange& exchange) const {
-    if (!V.grid_barrier || args.whole_items) return;
-    __syncthreads();
-    combine_ends(args, 0, 1, exchange,
-                 [&] { wait_for_top_bit_to_change(grid_barrier_word(), before); });
-  }
-};
+DEVICE void combine_after_grid_barrier(const Arguments& args, CombineExchange& exchange) {
+  if (!V.grid_barrier || args.whole_items) return;
+  __syncthreads();
+  const u32 before = exchange.barrier_word;
+  combine_ends(args, 0, 1, exchange,
+               [&] { wait_for_top_bit_to_change(grid_barrier_word(), before); });
+}

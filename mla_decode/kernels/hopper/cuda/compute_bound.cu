@@ -113,33 +113,37 @@ struct Queries {
 
 constexpr u32 step_offset(int step) { return step / 4 * PANEL_BYTES + step % 4 * 32; }
 
-// Begins Q K^T.
+// Begins Q K^T. The last panel goes early, so that the weights can take its place with no wait.
 DEVICE void begin_scores(Shared& s, Queries& q, u32 stage, float (&scores)[SCORES]) {
   constexpr int LAST = HELD_STEPS - 1;
+  constexpr bool WAITS_MIDWAY = SWAPS_STEPS || PANELS > WEIGHT_PANEL;  // for the first five steps
   const auto keys = [&](u32 offset) { return panel_descriptor(stage, offset); };
   wgmma_begin();
   wgmma_start<OPERAND>(scores, q.held[0], keys(q.first_offset));
-  if constexpr (SWAPS_STEPS) wgmma_commit();
-  UNROLL
-  for (int step = 1; step < LAST; step++) {
-    wgmma_add<OPERAND>(scores, q.held[step], keys(step_offset(step)));
-    if (SWAPS_STEPS && step == 12) {
-      wgmma_commit();
-      wgmma_wait<1>();
-      UNROLL
-      for (int i = 0; i < 4; i++) q.held[0][i] = opaque(q.held[0][i]) ^ q.held[LAST][i];
-      q.first_offset ^= step_offset(LAST);
-      wgmma_begin();
-    }
-  }
-  wgmma_add<OPERAND>(scores, q.held[SWAPS_STEPS ? 0 : LAST],
-                     keys(SWAPS_STEPS ? q.first_offset : step_offset(LAST)));
   UNROLL
   for (int step = 0; step < 4; step++) {
     wgmma_add<TAIL_OPERAND>(scores,
                             panel_descriptor(shared_address(s.last_q_panel), step_offset(step)),
                             keys(step_offset(HELD_STEPS + step)));
   }
+  if constexpr (WAITS_MIDWAY) wgmma_commit();
+  UNROLL
+  for (int step = 1; step < LAST; step++) {
+    wgmma_add<OPERAND>(scores, q.held[step], keys(step_offset(step)));
+    if (WAITS_MIDWAY && step == 16) {
+      wgmma_commit();
+      wgmma_wait<1>();
+      if constexpr (SWAPS_STEPS) {
+        UNROLL
+        for (int i = 0; i < 4; i++) q.held[0][i] = opaque(q.held[0][i]) ^ q.held[LAST][i];
+        q.first_offset ^= step_offset(LAST);
+      }
+      sync_named(SCORER_BARRIER, SCORER_THREADS);  // every warp has read the ninth panel
+      wgmma_begin();
+    }
+  }
+  wgmma_add<OPERAND>(scores, q.held[SWAPS_STEPS ? 0 : LAST],
+                     keys(SWAPS_STEPS ? q.first_offset : step_offset(LAST)));
   wgmma_commit();
 }
 
@@ -179,21 +183,17 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
   // to do.
   u32 unannounced = 0;  // the mbarrier, if there is one
   const auto announce = [&] {
+    __syncwarp();
     mbarrier_arrive_if((unannounced != 0) & leads(32), unannounced);
     unannounced = 0;
   };
   OnlineSoftmax softmax;
   NO_UNROLL
   for (int position = warp_uniform(split.start); position < stop; position += V.block_n) {
-    const u32 stage = shared_address(s.stages[ring.stage]),
-              filled = shared_address(&s.filled[ring.stage]);
+    const u32 stage = shared_address(s.stages[ring.stage]);
     StageNotes& notes = s.notes[ring.stage];
-    // If the tile is late, the summers need the last one now, to free its stage.
-    if (!__all_sync(ALL_LANES, mbarrier_test(filled, ring.phase))) {
-      announce();
-      mbarrier_wait(filled, ring.phase);
-    }
-    if constexpr (!WIDENS) fence_async_proxy();
+    mbarrier_wait(shared_address(&s.filled[ring.stage]), ring.phase);
+    fence_async_proxy();  // for this tile's keys, and for the last one's weights
     float scores[SCORES];
     begin_scores(s, q, stage, scores);
     announce();
@@ -216,8 +216,6 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
     softmax.raise_max(scores, units, [&](const float (&factors)[2]) {
       if (leads(4)) notes.rescale[own_quad()] = {factors[0], factors[1]};
     });
-    // Wait until every warp has read the panel that the weights take.
-    sync_named(SCORER_BARRIER, SCORER_THREADS);
     u32 weights[SCORES / 2];
     softmax.weigh(scores, units, weights);
     const u32 offset = matrix_offset();
@@ -225,8 +223,6 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
     for (int step = 0; step < 4; step++) {
       store_matrices(stage + WEIGHT_PANEL * PANEL_BYTES + (offset ^ step * 32), weights + 4 * step);
     }
-    fence_async_proxy();
-    __syncwarp();
     unannounced = shared_address(&s.scored[ring.stage]);
     ring.advance();
   }
@@ -244,7 +240,7 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
     __syncwarp();
   }
   if (leads(4)) s.notes[ring.previous()].finish[own_quad()] = {factors[0], factors[1]};
-  __syncwarp();
+  fence_async_proxy();
   announce();
 }
 
@@ -260,7 +256,7 @@ DEVICE void run_scorer(const Arguments& args, Shared& s) {
       if (warp_uniform(s.plan[item].rows) > 0) score_split(args, s, s.plan[item], ring);
     }
   } while (!round.is_last);
-  clear_idle_rows<SCORER_THREADS / 32>(args, s.plan);
+  clear_idle_rows(args, s.plan);
 }
 
 // The summers
@@ -272,7 +268,11 @@ enum Contents { NOTHING, QUERIES, KEYS, LAST_KEYS };
 // apart go behind them. Widening starts at the first panel, and reads each line before it comes to
 // overwrite it.
 constexpr int count_lines(Format f) { return (f.row_bytes + 112 + 127) / 128; }
-constexpr int SCALES_APART_AT = 8 * PANEL_BYTES + 64;
+
+// Neighbours' scales lie in different banks.
+DEVICE u32 scales_apart_at(u32 stage, u32 token) {
+  return stage + 8 * PANEL_BYTES + 128 * token + 64 + token * (SCALE_WORDS <= 2 ? 8 : 32) % 64;
+}
 
 // Nonzero if the token is present. Then it also says how far into their first line its codes begin,
 // and how far into their first word its scales do.
@@ -283,18 +283,22 @@ struct TokenFlags {
     return present ? 128 | row_skew | scale_skew : 0;
   }
   DEVICE u32 row_skew() const { return bits & 112; }
-  DEVICE u32 scale_skew() const { return V.kv.scales_on_4 && V.extra.scales_on_4 ? 0 : bits & 3; }
+  DEVICE u32 scale_skew() const { return SCALES_ON_4 ? 0 : bits & 3; }
 };
 
 // Four threads widen a token, each a piece of every panel.
 template <Format F>
 struct NarrowToken {
   static constexpr int LATENT_PANELS = F.latent_width / 64;
+  static constexpr bool HOLDS_SCALES = SCALES_APART && SCALE_WORDS == 2;
   u32 token, part, stage;
   TokenFlags flags;
+  uint2 held_scales = {};
 
-  DEVICE NarrowToken(u32 stage, const StageNotes& notes, u32 thread)
-      : token(thread / 4), part(thread % 4), stage(stage), flags{notes.flags[token]} {}
+  DEVICE NarrowToken(u32 stage, TokenFlags flags, u32 thread)
+      : token(thread / 4), part(thread % 4), stage(stage), flags(flags) {
+    if constexpr (HOLDS_SCALES) held_scales = shared<uint2>(scales_apart_at(stage, token));
+  }
 
   // The address of byte `offset + more` of the token's row.
   DEVICE u32 row_byte(int offset, u32 more) const {
@@ -305,8 +309,10 @@ struct NarrowToken {
 
   // Scale `first + more`. Those of one 16-byte chunk lie together.
   DEVICE u32 read_scale(int first, u32 more) const {
-    if constexpr (F.scale_bytes > 0)
-      return shared<u8>(stage + 128 * token + SCALES_APART_AT + flags.scale_skew() + more + first);
+    if constexpr (HOLDS_SCALES)
+      return permute_bytes(held_scales.x, held_scales.y, first + more) % 256;
+    if constexpr (SCALES_APART)
+      return shared<u8>(scales_apart_at(stage, token) + flags.scale_skew() + more + first);
     if constexpr (F.scale == FP32)
       return shared<u32>(row_byte(F.scale_offset, 0) + 4 * (first + more));
     return shared<u8>(row_byte(F.scale_offset + first / 16 * 16, 0) + more + first % 16);
@@ -408,7 +414,6 @@ struct Loader {
   Entry entry = 0;   // of the token that this lane looks up: one of its warp's eight
   const u8* row;     // of that token in `prepared`; null if it is absent
   const u8* scales;  // if they lie apart
-  bool must_widen = false;
 
   DEVICE Loader(const Arguments& args, Shared& s, Round round, int stage)
       : args(args), s(s), stop_item(round.stop), stage(stage), next{LAST_KEYS, round.first - 1} {
@@ -421,50 +426,61 @@ struct Loader {
 
   static DEVICE u32 looked_up_row(u32 thread) { return thread / 32 * 8 + thread % 8; }
 
+  DEVICE bool holds_narrow_keys() const { return WIDENS && prepared.contents >= KEYS; }
+
+  DEVICE u32 scale_skew() const {
+    return SCALES_APART && !SCALES_ON_4 ? reinterpret_cast<u64>(scales) % 4 : 0;
+  }
+
   DEVICE void advance(u32 thread) {
     if (next.contents == LAST_KEYS) {
       do next.item++;
       while (next.item < stop_item && warp_uniform(s.plan[next.item].rows) == 0);
       next.contents = next.item < stop_item ? QUERIES : NOTHING;
     } else if (next.contents != NOTHING) {
-      const Split split = uniform_positions(s.plan[next.item]);
-      position = next.contents == QUERIES ? split.start : position + V.block_n;
-      next.contents = position + V.block_n < split.stop ? KEYS : LAST_KEYS;
-      next.span = find_span(split, position);
+      if (!V.has_extra && next.contents == KEYS) {  // the common case needs no look at the plan
+        next.span.start += V.block_n;
+        next.contents = next.span.start + V.block_n < next.span.stop ? KEYS : LAST_KEYS;
+      } else {
+        const Split split = uniform_positions(s.plan[next.item]);
+        position = next.contents == QUERIES ? split.start : position + V.block_n;
+        next.contents = position + V.block_n < split.stop ? KEYS : LAST_KEYS;
+        next.span = find_span(split, position);
+      }
       entry = load_entry(args, next.span, looked_up_row(thread));
     }
   }
 
   // Widens the last stage that was filled, if it needs that, and hands it to the scorer.
-  DEVICE void widen(u32 thread) {
+  DEVICE void widen() {
     if constexpr (WIDENS) {
-      if (!must_widen) return;
+      if (!holds_narrow_keys()) return;
+      const u32 thread = fresh_thread_index() - SCORER_THREADS;
       const int filled = stage == 0 ? V.stages - 1 : stage - 1;
+      const TokenFlags flags = {s.notes[filled].flags[thread / 4]};
       wait_for_copies();
       __syncwarp();
       with_format(prepared.span.source, [&]<Format F>() {
-        NarrowToken<F>(shared_address(s.stages[filled]), s.notes[filled], thread)
-            .widen(s.notes[filled]);
+        NarrowToken<F>(shared_address(s.stages[filled]), flags, thread).widen(s.notes[filled]);
       });
-      fence_async_proxy();
       __syncwarp();
-      mbarrier_arrive_if(thread % 32 == 0, shared_address(&s.filled[filled]));
-      must_widen = false;
+      mbarrier_arrive_if(leads(32), shared_address(&s.filled[filled]));
     }
   }
 
   DEVICE void prepare() {
-    const u32 thread = fresh_thread_index() - SCORER_THREADS;
-    widen(thread);
+    widen();
     prepared = next;
+    const u32 thread = fresh_thread_index() - SCORER_THREADS;
     const Source& source = args.sources[next.span.source];
     const Location at = locate(args, next.span, looked_up_row(thread), entry);
     // With no branch: ptxas gives up uniform registers around any that could divide a warp.
     row = opaque(row_address(source, at));
     row = opaque(at.present ? row : nullptr);
-    if constexpr (V.kv.scale_bytes > 0) scales = opaque(scale_address(source, at));
-    // The summers have time to spare here, unless they widen. Then they have it after the copies.
-    if constexpr (!WIDENS) advance(thread);
+    if constexpr (SCALES_APART) scales = opaque(scale_address(source, at));
+    // The scorer is done with this stage's flags, though the summers still need its values.
+    s.notes[stage].flags[looked_up_row(thread)] =
+        TokenFlags::of(at.present, reinterpret_cast<u64>(row) % 128, scale_skew());
   }
 
   // Copies this thread's chunk of each panel of a 16-bit row, whose parts may lie apart.
@@ -480,44 +496,49 @@ struct Loader {
   }
 
   template <Format F>
-  DEVICE void copy_token(u32 token, u32 chunk, const u8* row, const u8* scales) {
+  DEVICE void copy_token(u32 token, u32 chunk, const u8* row) {
     const u64 policy = eviction_policy(args.evict_first);
     const bool present = row != nullptr;
-    u32 row_skew = 0, scale_skew = 0;
     if constexpr (WIDENS) {
       const u32 rows_at = shared_address(s.stages[stage]) + 128 * token;
-      row_skew = reinterpret_cast<u64>(row) % 128;
       // Where in the row this thread's chunk of the first line begins.
-      const int offset = 16 * chunk - row_skew;
+      const int offset = 16 * chunk - reinterpret_cast<u64>(row) % 128;
       const u8* source = opaque(row + offset);
       const u32 target = copy_target(rows_at + 16 * chunk);
       UNROLL
-      for (int line = 0; line < count_lines(F); line++) {
+      for (int turn = 0; turn < count_lines(F); turn++) {
+        // The last two go first. At the end, ptxas would branch around them.
+        const int line = (turn + count_lines(F) - 2) % count_lines(F);
         const bool in_row =
             line == 0 ? offset >= 0
                       : 128 * line + 112 < F.row_bytes || offset < F.row_bytes - 128 * line;
         copy_16_if(in_row, target + (9 - count_lines(F) + line) * PANEL_BYTES, source + 128 * line,
                    present, policy);
       }
-      if constexpr (F.scale_bytes > 0) {  // as the aligned words that cover them
-        scale_skew = F.scales_on_4 || !present ? 0 : reinterpret_cast<u64>(scales) % 4;
-        const int left = scale_skew + F.scale_bytes - 4 * chunk;
-        copy_4_if(left > 0, rows_at + SCALES_APART_AT + 4 * chunk, scales - scale_skew + 4 * chunk,
-                  present ? min(left, 4) : 0);
-      }
     } else {
       copy_row(token, chunk, row, row + F.rope_offset, present, policy);
     }
-    if (chunk == 0) s.notes[stage].flags[token] = TokenFlags::of(present, row_skew, scale_skew);
+  }
+
+  // Four lanes copy the scales of the token that they looked up.
+  DEVICE void copy_scales(u32 thread) {
+    const u32 token = looked_up_row(thread);
+    const u32 target = scales_apart_at(shared_address(s.stages[stage]), token);
+    UNROLL
+    for (int first = 0; first < SCALE_WORDS; first += 4) {
+      const int offset = 4 * (first + thread / 8 % 4);
+      const int left = scale_skew() + V.kv.scale_bytes - offset;
+      copy_4_if(left > 0, target + offset, scales - scale_skew() + offset, row ? min(left, 4) : 0);
+    }
   }
 
   // Begins the copies into the next stage, once both summers are done with it.
   DEVICE void fill() {
     if (prepared.contents == NOTHING) return;
     const u32 thread = fresh_thread_index() - SCORER_THREADS, chunk = thread % 8;
-    sync_named(SUMMER_BARRIER, SUMMER_THREADS);
     if (prepared.contents == QUERIES) {
       const Split& split = s.plan[prepared.item];
+      sync_named(SUMMER_BARRIER, SUMMER_THREADS);
       NO_UNROLL
       for (int own = 0; own < 2; own++) {
         const int row = own_row(thread, own), from = split.first_row + row;
@@ -525,22 +546,21 @@ struct Loader {
                  eviction_policy(false));
       }
     } else {
+      const u8* rows[2] = {of_lane(row, own_row(thread, 0) % 8),
+                           of_lane(row, own_row(thread, 1) % 8)};
+      sync_named(SUMMER_BARRIER, SUMMER_THREADS);
+      if constexpr (SCALES_APART) copy_scales(thread);
       with_format(prepared.span.source, [&]<Format F>() {
         UNROLL
-        for (int own = 0; own < 2; own++) {
-          const u32 token = own_row(thread, own);
-          copy_token<F>(token, chunk, of_lane(row, token % 8),
-                        F.scale_bytes > 0 ? of_lane(scales, token % 8) : nullptr);
-        }
+        for (int own = 0; own < 2; own++) copy_token<F>(own_row(thread, own), chunk, rows[own]);
       });
     }
     __syncwarp();
     const u32 filled = shared_address(&s.filled[stage]);
     mbarrier_arrive_after_copies(filled);
-    must_widen = WIDENS && prepared.contents != QUERIES;
-    mbarrier_arrive_if(!must_widen && thread % 32 == 0, filled);
+    mbarrier_arrive_if(!holds_narrow_keys() && thread % 32 == 0, filled);
     stage = stage + 1 == V.stages ? 0 : stage + 1;
-    if constexpr (WIDENS) advance(thread);
+    advance(thread);
   }
 };
 
@@ -657,21 +677,24 @@ DEVICE void run_summer(const Arguments& args, Shared& s, int half) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     compute_bound_kernel(const __grid_constant__ Arguments args) {
   Shared& s = dynamic_shared<Shared>();
-  if (threadIdx.x < V.stages) {
-    // Each summing thread arrives when its copies have, and each summing warp when it has widened
-    // them.
-    mbarrier_init(shared_address(&s.filled[threadIdx.x]), SUMMER_THREADS + SUMMER_THREADS / 32);
-    mbarrier_init(shared_address(&s.scored[threadIdx.x]), SCORER_THREADS / 32);
-  }
-  begin_plan(s.plan);
-  if (threadIdx.x < PLANNERS) prefetch_lengths(args);
-  wait_for_previous_kernel();
   const int warpgroup = warp_uniform(threadIdx.x / 128);
-  if (warpgroup == 0) {
-    grow_registers<SCORER_REGISTERS>();
-    run_scorer(args, s);
-  } else {
+  if (warpgroup > 0) {
     shrink_registers<SUMMER_REGISTERS>();
+    fetch_constants(args);
+    prefetch_scales(args);
+    wait_for_previous_kernel();
     run_summer(args, s, warpgroup - 1);
+  } else {
+    if (const u32 stage = SCORER_THREADS - 1 - threadIdx.x; stage < V.stages) {
+      // Each summing thread arrives when its copies have, and each summing warp when it has widened
+      // them.
+      mbarrier_init(shared_address(&s.filled[stage]), SUMMER_THREADS + SUMMER_THREADS / 32);
+      mbarrier_init(shared_address(&s.scored[stage]), SCORER_THREADS / 32);
+    }
+    __syncwarp();
+    prefetch_lengths(args);
+    grow_registers<SCORER_REGISTERS>();
+    wait_for_previous_kernel();
+    run_scorer(args, s);
   }
 }

@@ -57,6 +57,14 @@ struct Scales {
   }
 };
 
+// Asks L2 for those of `Scales` that lie in tensors.
+DEVICE void prefetch_scales(const Arguments& args) {
+  const bool leads = threadIdx.x % 256 == 0;
+  prefetch_line_if(leads && args.q_scale, args.q_scale);
+  if constexpr (V.kv.latent == E4M3 && !HAS_UNITS)
+    prefetch_line_if(leads && args.sources[0].scales, args.sources[0].scales);
+}
+
 // Against fp16 operands, each bf16 row of Q is first scaled so that its largest value is about
 // 2^14. It then fits fp16 exactly, down to 2^-31 of that value.
 struct QueryNormalizer {

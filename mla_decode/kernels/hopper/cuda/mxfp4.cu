@@ -114,7 +114,7 @@ struct Codes {
   u32 present;
 
   // `tile` counts the program's tiles.
-  DEVICE Codes(Rings& rings, const Role& role, u32 tile) {
+  DEVICE void load(Rings& rings, const Role& role, u32 tile) {
     const Ring ring = ring_after(tile);
     const Stage& stage = rings.stages[role.quarter][ring.stage];
     const u32 emptied = shared_address(&rings.emptied[role.quarter][ring.stage]);
@@ -138,34 +138,46 @@ struct Codes {
       }
     }
     present = stage.present;
-    fence_async_proxy();  // these loads must end before the next copy into the stage begins
-    __syncwarp();
-    mbarrier_arrive_if(role.lane == 0, emptied);
   }
 
-  DEVICE void widen(int slab, Slab& keys) const {
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-      u32 pairs[8];
-      widen_piece<V.kv, E2M1>(words[r] + 2 * slab, scales[r][slab / 2], 0, pairs);
-      keys.put(r, pairs);
-    }
+  // A fence must come between, so that the loads end before the next copy into the stage begins.
+  static DEVICE void release(Rings& rings, const Role& role, u32 tile) {
+    __syncwarp();
+    mbarrier_arrive_if(role.lane == 0,
+                       shared_address(&rings.emptied[role.quarter][ring_after(tile).stage]));
+  }
+
+  DEVICE void widen(int slab, int r, Slab& keys) const {
+    u32 pairs[8];
+    widen_piece<V.kv, E2M1>(words[r] + 2 * slab, scales[r][slab / 2], 0, pairs);
+    keys.put(r, pairs);
   }
 };
 
-// Widens a tile, scores it, and leaves its values in shared memory. The last tile's values may
-// still be being summed, so the RoPE part, which is no value, goes first.
+// Slabs are widened and scored in turns. The last tile's values may still be being summed, so the
+// RoPE part, which is no value, goes first.
+constexpr int slab_of(int turn) { return turn == 0 ? ROPE_SLAB : turn - 1; }
+
+// One slab is widened while the other's products run.
+using Widened = Slab[2];
+
+// A quarter of the first two turns' widening, which is done while the last tile's sums are issued.
+DEVICE void widen_ahead(const Codes& codes, Widened& widened, int quarter) {
+  codes.widen(slab_of(quarter / 2), quarter % 2, widened[quarter / 2]);
+}
+
+// Widens the rest of a tile, scores it, and leaves its values in shared memory.
 //
 // Step n of the values lies in panel n % 8, as its step n / 8. That gives each warp 128 consecutive
 // columns of the output.
-DEVICE void score_tile(Shared& s, const Role& role, const Codes& codes, u32 own_values,
-                       float (&scores)[OWN_SCORES]) {
-  Slab in_turn[2];  // one is widened while the other's products run
+DEVICE void score_tile(Shared& s, const Role& role, const Codes& codes, Widened& widened,
+                       u32 own_values, float (&scores)[OWN_SCORES]) {
   UNROLL
   for (int turn = 0; turn < SLABS; turn++) {
-    const int slab = turn == 0 ? ROPE_SLAB : turn - 1;
-    Slab& keys = in_turn[turn % 2];
-    codes.widen(slab, keys);
+    const int slab = slab_of(turn);
+    Slab& keys = widened[turn % 2];
+    UNROLL
+    for (int r = 0; r < 2 && turn >= 2; r++) codes.widen(slab, r, keys);
     if (turn == 1) {  // every warp must have summed the last tile
       wgmma_wait<0>();
       role.sync_team();
@@ -266,8 +278,10 @@ struct TeamSoftmax {
   }
 };
 
-// Begins to add a tile's weighted values to `acc`.
-DEVICE void begin_sums(u32 values, u32 weights, Sums& acc) {
+// Begins to add a tile's weighted values to `acc`. That holds the warp up, so it calls `beside`
+// with the number of each of its four steps.
+template <class Beside>
+DEVICE void begin_sums(u32 values, u32 weights, Sums& acc, Beside beside) {
   pin_registers(acc.sums);
   wgmma_begin();
   UNROLL
@@ -278,8 +292,9 @@ DEVICE void begin_sums(u32 values, u32 weights, Sums& acc) {
                                 panel_descriptor(values, panel * PANEL_BYTES + step * 16 * 128),
                                 panel_descriptor(weights, 32 * step));
     }
+    if (step == 3) wgmma_commit();
+    beside(step);
   }
-  wgmma_commit();
 }
 
 // Takes the team's tiles of a split into `softmax` and `acc`.
@@ -293,21 +308,34 @@ DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, 
   const u32 own_values = values + matrix_offset();
   const u32 own_weights =
       weights + swizzled(role.lane / 16 * 8 + role.lane % 8, 2 * role.quarter + role.lane / 8 % 2);
+  if (role.team >= tiles) return;
+  Codes codes;
+  Widened widened;
+  codes.load(s.rings, role, tiles_before + role.team);
+  UNROLL
+  for (int quarter = 0; quarter < 4; quarter++) widen_ahead(codes, widened, quarter);
+  fence_async_proxy();
+  Codes::release(s.rings, role, tiles_before + role.team);
   NO_UNROLL
-  for (int tile = role.team; tile < tiles; tile += TEAMS) {
-    const Codes codes(s.rings, role, tiles_before + tile);
+  for (int tile = role.team;; tile += TEAMS) {
     float scores[OWN_SCORES];
-    score_tile(s, role, codes, own_values, scores);
+    score_tile(s, role, codes, widened, own_values, scores);
     pin_registers(acc.sums);
     UNROLL
     for (int i = 0; i < OWN_SCORES; i++) scores[i] *= score_scale;
     const int position = start + tile * V.block_n + role.quarter * STAGE_TOKENS;
     if (__any_sync(ALL_LANES, codes.present != 0xFFFF) || position + STAGE_TOKENS > seen_by_all)
       mask_stage(args, split, role, position, codes.present, scores);
+    // Once the sums have begun, these loads would have to wait behind them.
+    const bool has_next = tile + TEAMS < tiles;
+    if (has_next) codes.load(s.rings, role, tiles_before + tile + TEAMS);
     acc.begin_tile(args);
-    softmax.weigh(s, role, scores, own_weights, acc);
-    begin_sums(values, weights, acc);
+    softmax.weigh(s, role, scores, own_weights, acc);  // which has a fence
+    if (!has_next) break;
+    Codes::release(s.rings, role, tiles_before + tile + TEAMS);
+    begin_sums(values, weights, acc, [&](int step) { widen_ahead(codes, widened, step); });
   }
+  begin_sums(values, weights, acc, [](int) {});
   wgmma_wait<0>();
   pin_registers(acc.sums);
 }

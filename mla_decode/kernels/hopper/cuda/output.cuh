@@ -122,12 +122,12 @@ DEVICE void clear_rows(const Arguments& args, int start, int stop, int stride) {
   }
 }
 
-// Gives zeros to the rows that no split writes: those of an empty sequence, or of none. The first
-// WARPS warps of every program call this.
-template <int WARPS>
+// Gives zeros to the rows that no split writes: those of an empty sequence, or of none. The
+// planners of every program call this.
 DEVICE void clear_idle_rows(const Arguments& args, const Plan& plan) {
   if (!plan.has_idle_rows) return;
-  const int warp = threadIdx.x / 32 * gridDim.x + blockIdx.x, warps = WARPS * gridDim.x;
+  const int warp = threadIdx.x % PLANNERS / 32 * gridDim.x + blockIdx.x;
+  const int warps = PLANNERS / 32 * gridDim.x;
   NO_UNROLL
   for (int sequence = warp; sequence < plan.live; sequence += warps) {
     const Extent e = measure(args, sequence, load_bounds(args, sequence));

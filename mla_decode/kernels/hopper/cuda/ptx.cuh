@@ -55,6 +55,11 @@ DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 // Keep this value in a register. ptxas would otherwise work it out again in every turn of a loop.
 DEVICE u32 keep(u32 value) { return __shfl_sync(ALL_LANES, value, threadIdx.x); }
 
+// A use of the value that changes nothing, but that the compiler cannot drop.
+DEVICE void wait_for_value(u32 value) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9E3779B9; @p nanosleep.u32 0; }" ::"r"(value));
+}
+
 // Give each thread of this warpgroup more or fewer registers than it started with.
 template <int COUNT>
 DEVICE void grow_registers() {
@@ -117,16 +122,6 @@ DEVICE void mbarrier_arrive_if(bool arrives, u32 barrier) {
 // The barrier's phase will not end until bulk copies have brought this many more bytes.
 DEVICE void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-DEVICE bool mbarrier_test(u32 barrier, u32 phase) {
-  u32 done;
-  asm volatile(
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-      : "=r"(done)
-      : "r"(barrier), "r"(phase)
-      : "memory");
-  return done;
 }
 
 DEVICE void mbarrier_wait(u32 barrier, u32 phase) {

@@ -173,7 +173,6 @@ struct Plan {
   int steps;                  // of the whole line
   int live;                   // sequences before the first stale one
   bool has_idle_rows;
-  bool lengths_differ;  // from those that the host expects
 
   __device__ const Split& operator[](int item) const {
     return splits[u32(item) % SPLITS_PER_ROUND];
@@ -282,11 +281,13 @@ DEVICE void clear_plan(Plan& plan, u32 planner) {
   if (planner == 0) {
     plan.first_item = plan.stop_item = plan.ends[CONTINUED].rows = plan.ends[OPENED].rows = 0;
   }
+  __syncwarp();
 }
 
 // One warp plans as if the host's expectation of equal lengths held, while the others check it.
 // Returns whether it does hold, and the plan is complete.
 DEVICE bool plan_equal_lengths(const Arguments& args, Plan& plan, u32 planner) {
+  bool differs = false;
   if (warp_uniform(planner / 32) == 0) {
     // A partition's range begins in this sequence, or at the very end of the one before it.
     const int sequence =
@@ -297,7 +298,6 @@ DEVICE bool plan_equal_lengths(const Arguments& args, Plan& plan, u32 planner) {
     enter_splits(args, plan, e, before, find_range(args, plan, planner, total, args.batch),
                  {0, LARGEST_INT});
   } else {
-    bool differs = false;
     NO_UNROLL
     for (int first = planner - 32; first < args.batch; first += 3 * (PLANNERS - 32)) {
       UNROLL
@@ -306,10 +306,10 @@ DEVICE bool plan_equal_lengths(const Arguments& args, Plan& plan, u32 planner) {
         differs |= differ(load_bounds(args, sequence), expected_bounds(args, sequence));
       }
     }
-    if (differs) plan.lengths_differ = true;
   }
-  sync_planners();
-  return warp_uniform(!plan.lengths_differ && plan.stop_item - plan.first_item <= SPLITS_PER_ROUND);
+  __syncwarp();
+  differs = any_at_barrier(PLANNER_BARRIER, PLANNERS, differs);
+  return warp_uniform(!differs && plan.stop_item - plan.first_item <= SPLITS_PER_ROUND);
 }
 
 // Fills the plan with the partition's splits from item `first` on, or with as many as it can hold.
@@ -369,6 +369,7 @@ DEVICE Round plan_round(const Arguments& args, Plan& plan, const Round& last) {
   const u32 planner = fresh_thread_index() % PLANNERS;
   Round round;
   bool is_planned = false;
+  if (last.stop == 0) clear_plan(plan, planner);
   if (last.stop > 0) {
     sync_named(PLAN_FREE, THREADS);
   } else if ((V.addressing == CONTIGUOUS || V.addressing == TOPK) && args.equal_length > 0) {
@@ -377,7 +378,6 @@ DEVICE Round plan_round(const Arguments& args, Plan& plan, const Round& last) {
     if (!is_planned) {
       sync_planners();
       clear_plan(plan, planner);
-      __syncwarp();  // or ptxas takes all that follows for divergent, and uses no uniform registers
     }
   }
   if (!is_planned) round = plan_any_lengths(args, plan, planner, last.stop);
@@ -405,13 +405,6 @@ struct Ring {
     }
   }
 };
-
-// Every thread calls this first of all. It ends in a barrier for the whole program.
-DEVICE void begin_plan(Plan& plan) {
-  clear_plan(plan, threadIdx.x);
-  if (threadIdx.x == 0) plan.lengths_differ = false;
-  __syncthreads();
-}
 
 // While the previous kernel runs, the planners can ask L2 for the lengths.
 DEVICE void prefetch_lengths(const Arguments& args) {

@@ -70,10 +70,16 @@ struct OnlineSoftmax {
   // A quick test, which gives every token the largest unit. Most tiles pass it.
   template <class Units>
   DEVICE bool may_overflow(const float (&scores)[SCORES], const Units& units) const {
-    const float excess = max(own_peak(scores, 0) - row_max[0] - remainder[0],
-                             own_peak(scores, 1) - row_max[1] - remainder[1]);
-    const float limit = LARGEST_WEIGHT - (HAS_UNITS ? units.largest_log2() + 0.5f : 0);
-    return __any_sync(ALL_LANES, excess > limit);
+    const float room = LARGEST_WEIGHT - (HAS_UNITS ? units.largest_log2() + 0.5f : 0);
+    const float limits[2] = {__fadd_rd(row_max[0], remainder[0] + room),
+                             __fadd_rd(row_max[1], remainder[1] + room)};
+    // A running maximum of many scores would make each step wait for the one before.
+    bool exceeds[4] = {};
+    UNROLL
+    for (int r = 0; r < 2 && SCORES <= 8; r++) exceeds[r] = own_peak(scores, r) > limits[r];
+    UNROLL
+    for (int i = 0; i < SCORES && SCORES > 8; i++) exceeds[i % 4] |= scores[i] > limits[row_of(i)];
+    return __any_sync(ALL_LANES, exceeds[0] | exceeds[1] | exceeds[2] | exceeds[3]);
   }
 
   // Raises the max of each row whose weights would be too large, and calls `rescale` with the

@@ -22,11 +22,6 @@ constexpr int PRODUCERS_PER_RING = PRODUCER_WARPS / RINGS;
 static_assert(PRODUCERS_PER_RING <= V.stages,
               "or a warp could mistake an earlier turn of the ring for its own");
 
-// Scales that lie apart from their rows are copied as the aligned words that cover them.
-constexpr bool SCALES_APART = V.kv.scale_bytes > 0,
-               SCALES_ON_4 = V.kv.scales_on_4 && V.extra.scales_on_4;
-constexpr int SCALE_WORDS = (V.kv.scale_bytes + (SCALES_ON_4 ? 3 : 6)) / 4;
-
 struct alignas(128) Stage {
   u8 rows[STAGE_TOKENS * V.kv.row_bytes];
   u32 present;                                // a bit for each token
@@ -94,11 +89,14 @@ DEVICE void run_producer(const Arguments& args, Rings& rings, Plan& plan, u32 wa
   constexpr int STRIDE = PRODUCER_WARPS * STAGE_TOKENS;  // between one warp's stages
   const u32 which = warp % RINGS, token = threadIdx.x % STAGE_TOKENS;
   u32 stages_before = 0;  // that the ring has had in earlier splits
+  bool must_note = warp == PRODUCER_WARPS - 1;
+  const auto note_once = [&] {  // it is slow, so it waits until the warp has begun a copy
+    if (must_note) note_groups(args, plan);
+    must_note = false;
+  };
   Round round = {};
   do {
-    const bool is_first = round.stop == 0;
     round = plan_round(args, plan, round);
-    if (is_first && warp == PRODUCER_WARPS - 1) note_groups(args, plan);
     NO_UNROLL
     for (int item = round.first; item < round.stop; item++) {
       const Split split = plan[item];
@@ -119,18 +117,20 @@ DEVICE void run_producer(const Arguments& args, Rings& rings, Plan& plan, u32 wa
         with_format(span.source,
                     [&]<Format F>() { fill_stage<F>(args, rings, span, entry, which, ring); });
         entry = later_entry;
+        note_once();
       }
       stages_before += (stages + RINGS - 1 - which) / RINGS;
     }
+    note_once();
   } while (!round.is_last);
 }
 
 // Asks L2 for the rows of Q that a split will need.
 DEVICE void prefetch_queries(const Arguments& args, int first_row, int rows) {
-  const int row = threadIdx.x / 8, line = threadIdx.x % 8;
+  const int row = threadIdx.x / 16, offset = threadIdx.x % 16 * 64;
   if (row >= rows) return;
-  prefetch_line_if(64 * line < V.kv.latent_width, args.q_latent.at(first_row + row) + 128 * line);
-  prefetch_line_if(V.kv.rope != NONE && line == 0, args.q_rope.at(first_row + row));
+  prefetch_line_if(offset < 2 * V.kv.latent_width, args.q_latent.at(first_row + row) + offset);
+  prefetch_line_if(V.kv.rope != NONE && offset < 128, args.q_rope.at(first_row + row) + offset);
 }
 
 // If the host expects equal lengths, memory can get to work before the schedule is known.
@@ -167,7 +167,6 @@ DEVICE void run_consumer(const Arguments& args, const Plan& plan, Attend attend_
       if (warp_uniform(plan[item].rows) > 0) attend_to_split(plan[item]);
     }
   } while (!round.is_last);
-  clear_idle_rows<CONSUMER_WARPS>(args, plan);
 }
 
 // Every thread calls this. Those of the teams call `attend_to_split` for each of the program's
@@ -175,26 +174,28 @@ DEVICE void run_consumer(const Arguments& args, const Plan& plan, Attend attend_
 template <class Attend>
 DEVICE void run_program(const Arguments& args, Rings& rings, Plan& plan, CombineExchange& exchange,
                         Attend attend_to_split) {
-  if (threadIdx.x < RINGS * V.stages) {
-    mbarrier_init(shared_address(rings.filled) + 8 * threadIdx.x, 1 + 32 * SCALES_APART);
-    mbarrier_init(shared_address(rings.emptied) + 8 * threadIdx.x, 1);
-    publish_mbarriers();
-  }
-  begin_plan(plan);
   const u32 warp = warp_uniform(threadIdx.x / 32);
-  if (warp >= CONSUMER_WARPS) {
-    shrink_registers<PRODUCER_REGISTERS>();
-    prefetch_lengths(args);
-    wait_for_previous_kernel();
-    run_producer(args, rings, plan, warp - CONSUMER_WARPS);
-    GridBarrier::arrive(args);
-  } else {
+  if (warp < CONSUMER_WARPS) {
+    fetch_constants(args);
+    prefetch_scales(args);
     prefetch_expected_start(args);
     __syncwarp();
     grow_registers<CONSUMER_REGISTERS>();
     wait_for_previous_kernel();
-    const GridBarrier grid(args);
     run_consumer(args, plan, attend_to_split);
-    grid.combine(args, exchange);
+    combine_after_grid_barrier(args, exchange);
+  } else {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (const u32 stage = THREADS - 1 - threadIdx.x; stage < RINGS * V.stages) {
+      mbarrier_init(shared_address(rings.filled) + 8 * stage, 1 + 32 * SCALES_APART);
+      mbarrier_init(shared_address(rings.emptied) + 8 * stage, 1);
+      publish_mbarriers();
+    }
+    __syncwarp();
+    prefetch_lengths(args);
+    wait_for_previous_kernel();
+    run_producer(args, rings, plan, warp - CONSUMER_WARPS);
+    clear_idle_rows(args, plan);
+    arrive_at_grid_barrier(args, exchange);
   }
 }
