@@ -27,6 +27,7 @@ from mla_decode.tools.step_workload import SCORE_LIMIT
 from mla_decode.tools.workload import progress
 
 from .graph import replay_microseconds
+from .report import mebibytes_beyond_results
 
 _PAGE_SIZE, _KEY_BYTES = 64, 132
 _PREFILL_ROWS, _PREFILL_KEYS = 4096, 32 * 1024
@@ -118,7 +119,8 @@ def _varied_launch(layer: Layer, changes: str) -> ScoreLaunch | None:
     tiling = tiling._replace(block_tokens=min(tiling.block_tokens, usual.block_tokens))
     threads, columns = 32 * tiling.warps, tiling.block_tokens * tiling.block_heads
     registers = columns * tiling.block_n // threads + columns // 4 + 30  # products, weights, rest
-    if tiling == usual or registers > min(2**16 // (threads * tiling.programs_per_sm), 255):
+    room = min(2**16 // (threads * tiling.programs_per_sm), 255)
+    if tiling == usual or tiling.products > tiling.block_tokens or registers > room:
         return None
     return ScoreLaunch(problem, tiling=tiling)
 
@@ -242,7 +244,10 @@ def main(flags: argparse.Namespace) -> None:
     print(
         f"| Worst error | {' | '.join(f'{worst[n]:.1e}' if n in worst else '' for n in names)} | |"
     )
-    print(f"\n{len(cases)} cases; targets missed: {len(misses)}", *misses, sep="\n- ")
+    calls = (functools.partial(indexer.scores, *layers[0]) for layers in cases.values())
+    memory = max(map(mebibytes_beyond_results, calls))
+    print(f"\nA call takes at most {memory:.1f} MiB beyond its output.")
+    print(f"{len(cases)} cases; targets missed: {len(misses)}", *misses, sep="\n- ")
     if unjudged:
         print(f"DeepGEMM did not run in {unjudged} of them, where only the errors were judged.")
 

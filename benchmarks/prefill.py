@@ -10,10 +10,10 @@ import torch
 from mla_decode import TopK, flash_mla, reference_decode
 from mla_decode.core.device import default_device
 from mla_decode.reference import relative_error
-from mla_decode.tools.workload import Case, Workload
+from mla_decode.tools.workload import Case, Workload, progress
 
 from .graph import replay_microseconds
-from .report import Figures, run_comparison
+from .report import Figures, mebibytes_beyond_results, run_comparison
 
 _CHECKED_TOKENS = 64
 SUITES = {"prefill": [Case(1, 32768, "bf16", heads, 4096, "topk") for heads in (16, 128)]}
@@ -37,6 +37,9 @@ def measure(case: Case, left_out: Sequence[str]) -> Figures:
     picks = TopK(indices[checked])
     expected, _ = reference_decode(work.q[checked], work.cache, picks, sm_scale=scale)
     times = replay_microseconds({name: [call] for name, call in calls.items()})
+    progress(
+        f"Ours takes {mebibytes_beyond_results(calls['mla_decode']):.1f} MiB beyond its results."
+    )
     return {
         name: (times[name], relative_error(call()[0][checked, : case.heads], expected))
         for name, call in calls.items()

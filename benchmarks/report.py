@@ -37,6 +37,15 @@ def entrants(case: Case, left_out: Sequence[str]) -> dict[str, Callable[[Workloa
     }
 
 
+def mebibytes_beyond_results(call: Callable[[], Any]) -> float:
+    """The most memory that a call takes beside the tensors that it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    beyond = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return beyond / 2**20
+
+
 def _print_suite(suite: str, rows: list[dict[str, Any]]) -> None:
     names = list(dict.fromkeys(name for row in rows for name in row["microseconds"]))
     print(f"\n| {suite}, µs | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")

@@ -16,6 +16,7 @@ from mla_decode.tools.timing import microseconds
 from mla_decode.tools.workload import Case, Workload
 
 from .graph import layers_of, replay_microseconds
+from .report import mebibytes_beyond_results
 
 
 def _time(data: TaskInput) -> float:
@@ -80,14 +81,9 @@ def _overheads(kv_format: str) -> Iterable[tuple[str, str]]:
     }
     for name, call in calls.items():
         yield f"Host time of {name}, µs", _host_microseconds(call)
-    extra = 0
-    for batch, kv_len in BENCHMARK_SHAPES:
-        data = generate_input(batch, 1, kv_len, formats=[kv_format])
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        output_size = custom_kernel(data).nbytes
-        extra = max(extra, torch.cuda.max_memory_allocated() - before - output_size)
-    yield "Most memory beyond the output, MiB", f"{extra / 2**20:.1f}"
+    inputs = (generate_input(b, 1, kv_len, formats=[kv_format]) for b, kv_len in BENCHMARK_SHAPES)
+    extra = max(mebibytes_beyond_results(functools.partial(custom_kernel, data)) for data in inputs)
+    yield "Most memory beyond the output, MiB", f"{extra:.1f}"
 
 
 def main() -> None:

@@ -33,6 +33,7 @@ def test_the_indexers_benchmark_goes_on_where_deep_gemm_refuses_a_case(monkeypat
         "_PREFILL_KEYS": 64,
         "_compile_all": lambda *_: None,
         "_read_microseconds": lambda *_: 1.0,
+        "mebibytes_beyond_results": lambda _: 0.0,
         "replay_microseconds": lambda calls: dict.fromkeys(calls, 1.0),
     }
     for name, value in stand_ins.items():
