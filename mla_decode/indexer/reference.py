@@ -12,6 +12,7 @@ from ..core.graph_op import graph_op
 from ..formats.index import IndexCache
 from ..problem.addressing import BlockTable
 from ..problem.scoring import Spans
+from ..reference import e8m0_values
 from .scoring import empty_scores, gather_operands
 
 

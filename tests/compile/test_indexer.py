@@ -76,9 +76,10 @@ def test_it_fits_and_loads_ahead(child, monkeypatch, arch, form, q_len, q_dtype)
     assert figures.loop["LDGSTS"] >= 4 and not figures.loop["LDG"]  # only asynchronous loads
     if (arch, q_dtype) == ("sm_90", FP8):
         assert tiling.programs_per_sm * figures.shared <= Device(arch, arch, 1).shared_bytes
-        assert figures.listing.index("ACQBULK") < figures.listing.index("LDG")  # it waits first
+        if tiling.early_launch:  # it waits first
+            assert figures.listing.index("ACQBULK") < figures.listing.index("LDG")
         # Two instructions for each of a thread's products, and little else.
-        assert figures.loop["QGMMA"] == 4
+        assert figures.loop["QGMMA"] == 4 * tiling.products
         assert figures.loop.total() < (tiling.block_tokens * tiling.block_heads + 250) * ROOM
     if (arch, q_len) == ("sm_80", 1):  # no warp widens fp8 that another has widened
         assert figures.loop.total() < 700

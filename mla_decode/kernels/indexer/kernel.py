@@ -15,8 +15,10 @@ import triton
 import triton.language as tl
 
 from ...formats.index import INDEX_WIDTH
+from ..common.planes import join_planes
 from ..common.softmax import normalizer
 from ..portable.loaders import code_type, widen_fp8
+from ..portable.packed import upper_codes_as_fp16
 from ..triton_compat import INTERPRETED
 
 GROUP_ITEMS = 128
@@ -25,6 +27,9 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 _NOWHERE = tl.constexpr(2**30)  # no position is larger
 _AWAIT_LAST_KERNEL = tl.constexpr(
     "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+)
+_STORE_IF = tl.constexpr(
+    "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; mov.b32 $0, 0; }"
 )
 
 
@@ -46,6 +51,7 @@ class ScoreSpec(NamedTuple):
     block_n: int
     block_tokens: int
     block_heads: int
+    products: int
     stages: int
     early_launch: bool
     arch: str
@@ -167,17 +173,9 @@ def _pinned(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _widen_pair(words: tl.tensor) -> tl.tensor:
-    """The e4m3 code in the high byte of each half of a word, as an fp16 that is 2^8 too small."""
-    magnitudes = (words >> 1) & 0x3F803F80
-    nans = (magnitudes + 0x00800080) & 0x40004000  # only the largest magnitude carries this far
-    return words & 0x80008000 | magnitudes | nans
-
-
-@triton.jit
 def _widen_words(words: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """(block_n, 32) words of four e4m3 codes as (block_n, 128) fp16, two codes at a time."""
-    pairs = tl.join(_widen_pair(words << 8), _widen_pair(words))
+    pairs = tl.join(upper_codes_as_fp16(words << 8), upper_codes_as_fp16(words))
     halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).permute(0, 1, 3, 2)
     return _pinned(halves.reshape(S.block_n, _WIDTH).to(tl.float16, bitcast=True) * 256.0, S)
 
@@ -199,9 +197,12 @@ def _load_queries(
     queries: ScoreQueries, first_row: tl.tensor, rows: tl.tensor, first_head: tl.tensor,
     S: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """(128, columns) queries and their (columns,) weights. A column is a token's head, or zero."""
-    columns = tl.arange(0, S.block_tokens * S.block_heads)
-    token, head = columns // S.block_heads, first_head + columns % S.block_heads
+    """(128, columns) queries and their (columns,) weights. A column is a token's head, or zero.
+
+    They are for one product, which takes every `S.products`th token.
+    """
+    columns = tl.arange(0, S.block_tokens // S.products * S.block_heads)
+    token, head = columns // S.block_heads * S.products, first_head + columns % S.block_heads
     wanted, row = (token < rows) & (head < S.heads), (first_row + token).to(tl.int64)
     weights = tl.load(queries.weights + row * queries.weight_stride + head, wanted, 0.0)
     q = _pointers_to(queries.q, S.q_encoding, S)
@@ -214,6 +215,17 @@ def _load_queries(
         factor, inverse = normalizer(tl.max(tl.abs(q.to(tl.float32)), 0), 14)
         q, weights = (q.to(tl.float32) * factor[None, :]).to(tl.float16), weights * inverse
     return q, weights
+
+
+@triton.jit
+def _load_all_queries(
+    queries: ScoreQueries, first_row: tl.tensor, rows: tl.tensor, first_head: tl.tensor,
+    S: tl.constexpr,
+) -> tuple:  # fmt: skip
+    loaded = ()
+    for product in tl.static_range(S.products):
+        loaded += (_load_queries(queries, first_row + product, rows - product, first_head, S),)
+    return loaded
 
 
 @triton.jit
@@ -268,12 +280,54 @@ def _load_keys(
 
 
 @triton.jit
+def _halve_heads(values: tl.tensor) -> tuple:
+    shape: tl.constexpr = (values.shape[0], values.shape[1], 2, values.shape[2] // 2)
+    return values.reshape(shape).permute(0, 1, 3, 2).split()
+
+
+@triton.jit
+def _add_terms(total: tl.tensor, products: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """Adds each run of as many heads as `total` has. `tl.sum` would take more instructions."""
+    if products.shape[2] == total.shape[2]:
+        total = tl.fma(tl.maximum(products, 0.0, tl.PropagateNan.ALL), weights, total)
+    else:
+        halves, their_weights = _halve_heads(products), _halve_heads(weights)
+        for half in tl.static_range(2):
+            total = _add_terms(total, halves[half], their_weights[half])
+    return total
+
+
+@triton.jit
 def _sum_heads(keys: tl.tensor, q: tl.tensor, weights: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """(block_n, block_tokens)."""
+    """(block_n, product_tokens)."""
     if _INTERPRETED:  # the interpreter would multiply the bit patterns of bf16
         keys, q = keys.to(tl.float32), q.to(tl.float32)
-    terms = tl.maximum(tl.dot(keys, q), 0.0, tl.PropagateNan.ALL) * weights[None, :]
-    return tl.sum(terms.reshape(S.block_n, S.block_tokens, S.block_heads), 2)
+    products = tl.dot(keys, q).reshape(S.block_n, S.block_tokens // S.products, S.block_heads)
+    weights = weights[None, :].broadcast_to(S.block_n, weights.shape[0]).reshape(products.shape)
+    # A thread holds the same places in each run of 8 heads on NVIDIA. Elsewhere that varies.
+    total = tl.zeros(
+        [S.block_n, S.block_tokens // S.products, 8 if S.nvidia else S.block_heads], tl.float32
+    )
+    return tl.sum(_add_terms(total, products, weights), 2)
+
+
+@triton.jit
+def _score_tile(keys: tl.tensor, loaded: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """(block_n, block_tokens)."""
+    sums = ()
+    for product in tl.static_range(S.products):
+        sums += (_sum_heads(keys, loaded[product][0], loaded[product][1], S),)
+    return join_planes(sums)
+
+
+@triton.jit
+def _store_scores(targets: tl.tensor, scores: tl.tensor, seen: tl.tensor, S: tl.constexpr) -> None:
+    """On NVIDIA, `tl.store` would first pass them through shared memory."""
+    if S.nvidia:
+        operands = targets.to(tl.int64), scores, seen.to(tl.int32)
+        tl.inline_asm_elementwise(_STORE_IF, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
+    else:
+        tl.store(targets, scores, seen)
 
 
 @triton.jit
@@ -295,16 +349,19 @@ def scoring_kernel(
     tokens = tl.arange(0, S.block_tokens)[None, :]
     start, stop, origin = _seen_positions(bounds, sequence, first_token + tokens)
     out_rows = out + (first_row + tokens).to(tl.int64) * out_stride - origin
-    q, weights = _load_queries(queries, first_row, rows, 0, S)
+    loaded = _load_all_queries(queries, first_row, rows, 0, S)
     stop_tile = tl.where(turns > 0, stop_tile, 0)
     for tile in tl.range(first_tile + turn, stop_tile, tl.maximum(turns, 1), num_stages=S.stages):
         first = tile * S.block_n
         codes, scales, present = _load_keys(keys, sequence, first, bounds.capacity, S)
-        scores = _sum_heads(codes, q, weights, S)
+        scores = _score_tile(codes, loaded, S)
         if S.heads > S.block_heads:  # more than any model has, so these are loaded each time
             for first_head in range(S.block_heads, S.heads, S.block_heads):
-                more_q, more_weights = _load_queries(queries, first_row, rows, first_head, S)
-                scores += _sum_heads(codes, more_q, more_weights, S)
+                more = _load_all_queries(queries, first_row, rows, first_head, S)
+                scores += _score_tile(codes, more, S)
         scores = tl.where(present[:, None], scores * scales[:, None], float("-inf"))
         positions = first + tl.arange(0, S.block_n)[:, None]
-        tl.store(out_rows + positions, scores, (positions >= start) & (positions < stop))
+        seen = positions < stop
+        if bounds.starts is not None:
+            seen &= positions >= start
+        _store_scores(out_rows + positions, scores, seen, S)

@@ -30,7 +30,8 @@ def has_fp8_products(problem: ScoreProblem, device: Device) -> bool:
 
 
 def default_tiling(problem: ScoreProblem, device: Device) -> ScoreTiling:
-    return choose_tiling(device, problem.heads, problem.q_len, has_fp8_products(problem, device))
+    fp8_products, paged = has_fp8_products(problem, device), problem.dtypes.table is not None
+    return choose_tiling(device, problem.heads, problem.q_len, fp8_products, paged)
 
 
 def _specify(problem: ScoreProblem, device: Device, tiling: ScoreTiling) -> ScoreSpec:
@@ -52,6 +53,7 @@ def _specify(problem: ScoreProblem, device: Device, tiling: ScoreTiling) -> Scor
         one_block=problem.dtypes.table is not None and problem.q_len <= tiling.block_tokens,
         block_n=tiling.block_n,
         block_tokens=tiling.block_tokens,
+        products=tiling.products,
         block_heads=tiling.block_heads,
         stages=tiling.stages,
         early_launch=bool(tiling.early_launch) and not INTERPRETED,

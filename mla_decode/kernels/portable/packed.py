@@ -87,7 +87,7 @@ def _spread_scales(words: tl.tuple, COLUMNS: tl.constexpr, C: tl.constexpr) -> t
 
 
 @triton.jit
-def _upper_codes_as_fp16(words: tl.tensor) -> tl.tensor:
+def upper_codes_as_fp16(words: tl.tensor) -> tl.tensor:
     """Each half of a word becomes the fp16 of its upper e4m3 code, 2^8 too small."""
     fields = words >> 1 & 0x3F803F80
     nan = (fields + 0x00800080) & 0x40004000  # only NaN's code carries into the top of the exponent
@@ -103,8 +103,8 @@ def _widen_fp8_words(words: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.t
     elif C.encoding == "e4m3fnuz":
         values = widen_fp8(_halves(_halves(words, tl.uint16), tl.uint8), True)
     else:
-        even = _halves(_upper_codes_as_fp16(words << 8), tl.uint16).to(tl.float16, bitcast=True)
-        odd = _halves(_upper_codes_as_fp16(words), tl.uint16).to(tl.float16, bitcast=True)
+        even = _halves(upper_codes_as_fp16(words << 8), tl.uint16).to(tl.float16, bitcast=True)
+        odd = _halves(upper_codes_as_fp16(words), tl.uint16).to(tl.float16, bitcast=True)
         values = join_planes((even * 256.0, odd * 256.0))
     return values.to(tl.float32)
 
