@@ -17,13 +17,13 @@ def link(tmp_path):
     def link(imports, expression, modules, first=(), replacements=()):
         for name, source in {"root": f"{imports}\nresult = {expression}", **modules}.items():
             (path := tmp_path / f"{name}.py").parent.mkdir(exist_ok=True)
-            path.write_text(source)
+            path.write_text(source, encoding="utf-8")
         replaced = {tmp_path / f"{name}.py": source for name, source in replacements}
-        linker = Linker(lambda path: path.read_text(), replaced)
+        linker = Linker(lambda path: path.read_text(encoding="utf-8"), replaced)
         head, sections = linker.link(tmp_path / "root.py", [tmp_path / f"{m}.py" for m in first])
         text = "\n".join([head, *(section.text for section in sections), f"result = {expression}"])
         check_names(text)
-        (tmp_path / "linked.py").write_text(text)
+        (tmp_path / "linked.py").write_text(text, encoding="utf-8")
         return text, runpy.run_path(str(tmp_path / "linked.py"))["result"]
 
     return link
@@ -45,6 +45,24 @@ def test_private_names_may_repeat(link):
     modules = {"a": source.format(10, "first"), "b": source.format(20, "second")}
     imports = "from .a import first\nfrom .b import second"
     assert link(imports, "first(), second()", modules)[1] == (15, 25)
+
+
+def test_a_private_name_is_renamed_inside_an_f_string(link):
+    source = "_part = {}\ndef {}():\n    return 'é', f'_part={{_part}}, {{1:{{_part}}}}'\n"
+    modules = {"a": source.format(1, "first"), "b": source.format(2, "second")}
+    imports = "from .a import first\nfrom .b import second"
+    assert link(imports, "first()[1], second()[1]", modules)[1] == ("_part=1, 1", "_part=2,  1")
+
+
+@pytest.mark.parametrize(
+    "use", ["{}", "def f():\n    return {}", "class C:\n    x = {}", "x = [{} for _ in 'a']"]
+)
+def test_a_comprehensions_names_are_defined_in_it_alone(use):
+    """Python 3.12 began to run a comprehension in the scope around it."""
+    start = "rows = [n for n in (1,)]\n"
+    check_names(start + use.format("{n: [m + n for m in rows] for n in rows}"))
+    with pytest.raises(ValueError, match=r"nothing defines \['n'\]"):
+        check_names(start + use.format("n"))
 
 
 def test_a_replaced_definition_brings_its_own_needs(link):

@@ -7,12 +7,12 @@ as `from .module import name`, and the public names that are taken from them mus
 import ast
 import builtins
 import collections
-import io
+import dis
 import itertools
-import symtable
-import tokenize
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 _BLOCKS = ast.FunctionDef, ast.ClassDef
@@ -202,14 +202,37 @@ def _join(statements: list[_Statement]) -> str:
 
 
 def _rename(source: str, old: str, new: str) -> str:
-    """Attributes, strings and comments stay as they are."""
-    lines = source.splitlines()
-    tokens = tokenize.generate_tokens(io.StringIO("\n" + source).readline)
-    for before, token in reversed(list(itertools.pairwise(tokens))):
-        if (token.type, token.string) == (tokenize.NAME, old) and before.string != ".":
-            row, start, stop = token.start[0] - 2, token.start[1], token.end[1]
-            lines[row] = lines[row][:start] + new + lines[row][stop:]
-    return "\n".join(lines)
+    """Attributes, strings and comments stay as they are.
+
+    This reads the tree, as before Python 3.12 an f-string is one token, with its names inside.
+    """
+    lines, places = source.encode().splitlines(), []  # a node's column counts bytes
+    for node in ast.walk(ast.parse(source)):
+        if old in (getattr(node, field, None) for field in ("id", "name", "arg")):
+            places.append((node.lineno - 1, node.col_offset))  # type: ignore[attr-defined]
+        elif isinstance(node, ast.Global | ast.Nonlocal) and old in node.names:
+            places.append((node.lineno - 1, node.col_offset))
+    for row, column in sorted(places, reverse=True):
+        rest = re.sub(rf"\b{old}\b", new, lines[row][column:].decode(), count=1)
+        lines[row] = lines[row][:column] + rest.encode()
+    return b"\n".join(lines).decode()
+
+
+def _global_reads(code: CodeType) -> Iterator[str]:
+    """The names that this code, and any within it, looks up in its module.
+
+    `symtable` cannot tell: from Python 3.12 it takes a top-level comprehension's names for such.
+    """
+    steps = list(dis.get_instructions(code))
+    own = {step.argval for step in steps if step.opname == "STORE_NAME"}  # as in a class's body
+    for step in steps:
+        if step.opname in ("LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS") or (
+            step.opname == "LOAD_NAME" and step.argval not in own
+        ):
+            yield step.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_reads(constant)
 
 
 def check_names(text: str) -> None:
@@ -225,12 +248,7 @@ def check_names(text: str) -> None:
     if clashes := sorted(name for name, count in bindings.items() if count > 1):
         raise ValueError(f"cannot bundle: {clashes} are each defined more than once")
 
-    def global_names(scope: symtable.SymbolTable) -> Iterator[str]:
-        yield from (symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global())
-        for inner in scope.get_children():
-            yield from global_names(inner)
-
-    used = set(global_names(symtable.symtable(text, "submission.py", "exec")))
+    used = set(_global_reads(compile(text, "submission.py", "exec", optimize=0)))
     unknown = used - bindings.keys() - vars(builtins).keys()
     if undefined := sorted(name for name in unknown if not name.startswith("__")):
         raise ValueError(f"cannot bundle: nothing defines {undefined}")
