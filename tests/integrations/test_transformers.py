@@ -14,10 +14,12 @@ import pytest
 import torch
 import transformers
 from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mla_decode
 from mla_decode.integrations.requirements import release_of
 from mla_decode.integrations.transformers import disable, enable, measure_cache_format
+from mla_decode.integrations.transformers.projection import Projection
 
 from .small_models import (
     DEVICE,
@@ -124,6 +126,17 @@ def test_half_precision_models_without_padding(dtype, limit):
     assert error_of(model, inputs, result) < limit
 
 
+@pytest.fixture
+def cpu_draws(monkeypatch):
+    """Every device samples the same text.
+
+    A GPU's generator would give another, in which rounding may tip a near tie in the indexer.
+    """
+    draw = torch.multinomial
+    monkeypatch.setattr(torch, "multinomial", lambda p, *a, **k: draw(p.cpu(), *a, **k).to(DEVICE))
+
+
+@pytest.mark.usefixtures("cpu_draws")
 @pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
 @pytest.mark.parametrize(
     "options",
@@ -549,6 +562,55 @@ def test_such_a_change_is_noticed_between_steps(change, decodes):
     assert len(decodes) == 1
 
 
+class FatalIndices(TorchDispatchMode):
+    """As on a GPU, where no `except` can undo an operator's index that was out of bounds."""
+
+    def __torch_dispatch__(self, operator, classes, arguments=(), keywords=None):
+        try:
+            return operator(*arguments, **(keywords or {}))
+        except (IndexError, RuntimeError) as error:
+            pytest.fail(f"{operator} was run: {error}")
+
+
+INDEXINGS = {  # of position `at` in (batch, 1, tokens, width)
+    "index": lambda x, at: x[:, :, at],
+    "index after a mask": lambda x, at: x[x.new_ones(x.shape[:2], dtype=torch.bool), at],
+    "index_put": lambda x, at: x.clone().__setitem__((..., at, slice(None)), 0),
+    "index_fill": lambda x, at: x.index_fill(2, at, 0),
+    "index_select": lambda x, at: x.index_select(dim=-2, index=at),
+    "gather": lambda x, at: x.gather(2, at.view(1, 1, 1, 1)),
+    "scatter": lambda x, at: x.clone().scatter_(2, at.view(1, 1, 1, 1), 0),
+    "embedding": lambda x, at: torch.nn.functional.embedding(at, x[0, 0]),
+    "take": lambda x, at: x[0, 0, :, 0].take(at),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("indexing", INDEXINGS)
+def test_a_projection_is_stopped_before_it_indexes_beyond_a_probe(indexing, mode):
+    class Indexing(torch.nn.Module):
+        def forward(self, latent):
+            INDEXINGS[indexing](latent, torch.tensor([position], device=DEVICE))
+            return latent
+
+    for position in 1, 2:
+        with mode(), FatalIndices():
+            matrix = Projection().matrix(Indexing(), torch.ones(2, 1, 2, 8, device=DEVICE))
+        assert (matrix is None) == (position == 2)
+
+
+def test_an_expansion_is_stopped_before_it_indexes_beyond_the_checked_tokens():
+    model = build(num_hidden_layers=1)
+    stock = type(latent_layers(model)[0]).expand_kv
+
+    def expand_kv(self, latent, rope):
+        return stock(self, latent.index_fill(2, torch.tensor(10, device=DEVICE), 0), rope)
+
+    enable(retyped(model, expand_kv=expand_kv))
+    with pytest.raises(ValueError, match=r"in a checked step, .* out of bounds"), FatalIndices():
+        filled(model, tokens(0, 12))
+
+
 class Fp8Linear(torch.nn.Module):
     """Rounds its input too, as fp8 checkpoints do: by each token's scale, or by a fixed one."""
 
@@ -846,7 +908,8 @@ def test_the_cost_of_a_format_is_that_of_decoding_token_by_token():
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
     same = logits.argmax(2) == stock.logits[:, :-1].argmax(2)
     assert cost.stock_perplexity == pytest.approx(float(stock.loss.exp()), rel=1e-5)
-    assert cost.perplexity == pytest.approx(float(loss.exp()), rel=2e-4)
+    limit = 2e-4 if DEVICE == "cpu" else 5e-4  # a kernel rounds by its tiling, and so by the batch
+    assert cost.perplexity == pytest.approx(float(loss.exp()), rel=limit)
     assert cost.perplexity != pytest.approx(cost.stock_perplexity, rel=1e-3)
     assert cost.agreement == pytest.approx(float(same.float().mean()), abs=0.01)
     assert cost.agreement < 0.9

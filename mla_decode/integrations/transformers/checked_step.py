@@ -13,6 +13,7 @@ import transformers
 import mla_decode
 
 from .attention import Context, attend
+from .bounds import CheckedIndices
 from .call import Call
 from .projection import Projection, is_quantized
 
@@ -53,8 +54,10 @@ def _require_plain_expansion(layer: Any, context: Context) -> torch.Tensor:
     Returns the checked tokens' keys.
     """
     latent, rope = (part[:, :, -_CHECKED_TOKENS:] for part in (context.latent, context.rope))
-    keys, values = layer.expand_kv(latent, rope)
-    heads = layer.kv_b_proj(latent)[:, 0].unflatten(2, (keys.shape[1], -1)).transpose(1, 2)
+    with CheckedIndices():
+        keys, values = layer.expand_kv(latent, rope)
+        projected = layer.kv_b_proj(latent)
+    heads = projected[:, 0].unflatten(2, (keys.shape[1], -1)).transpose(1, 2)
     plain, plain_values = heads.tensor_split([keys.shape[3] - rope.shape[3]], 3)
     rope = rope.expand(-1, keys.shape[1], -1, -1).to(plain.dtype)
     found = torch.cat([keys, values], 3).float()

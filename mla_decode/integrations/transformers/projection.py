@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .bounds import CheckedIndices
+
 _SIGN_TOKENS = 4
 _SAMPLE_TOKENS = 16
 _LEAST_TOLERANCE = 2e-3  # above the rounding of fp16 and TF32
 _INPUT_ROUNDING = 0.06  # a quantized module may round its input too: to fp8, by about 0.03
+_LIBRARIES = ("bitsandbytes", "peft", "torch", "torchao", "transformers")
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
@@ -39,6 +42,12 @@ def _is_library_hook(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
 
 
+def _is_library_module(module: Any) -> bool:
+    """These libraries' layers and adapters take any number of tokens."""
+    library = type(module).__module__.partition(".")[0]
+    return library in _LIBRARIES and "forward" not in vars(module)
+
+
 def is_bare_linear(module: Any) -> bool:
     """Whether the module applies its `weight`, and does nothing else."""
     if type(module) is not torch.nn.Linear or _hooks(module):
@@ -58,6 +67,15 @@ def is_bare_linear(module: Any) -> bool:
     )
 
 
+def _probe(module: Any, latent: torch.Tensor) -> torch.Tensor:
+    """The module's answer to an input that the stock model would never give it."""
+    latent = latent.clone()  # it may work in place
+    if all(map(_is_library_module, module.modules())):  # checks would slow each of their steps
+        return module(latent)
+    with CheckedIndices():
+        return module(latent)
+
+
 def _agree(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     """Whether every token's outputs do, by their relative L2 error."""
     return bool(((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
@@ -72,17 +90,17 @@ def _learn_matrix(module: Any, sample: torch.Tensor) -> torch.Tensor | None:
     # The module's answer to the identity, whose rows the sequences share out, is its matrix.
     rows = torch.arange(batch * -(-width // batch), device=sample.device) % width
     identity = torch.eye(width, dtype=sample.dtype, device=sample.device)[rows] * unit
-    answer = module(identity.view(batch, 1, -1, width))
+    answer = _probe(module, identity.view(batch, 1, -1, width))
     columns = answer.flatten(0, 2)[:width].float() / unit
 
     tolerance = max(torch.finfo(answer.dtype).eps, _LEAST_TOLERANCE)
     generator = torch.Generator().manual_seed(0)
     signs = torch.randint(2, (_SIGN_TOKENS, width), generator=generator, device="cpu") * 2 - 1
     dense = (signs * unit).to(sample).repeat(batch, 1, 1, 1)
-    if not _agree(dense.float() @ columns, module(dense).float(), tolerance):
+    if not _agree(dense.float() @ columns, _probe(module, dense).float(), tolerance):
         return None
 
-    found, expected = sample.float() @ columns, module(sample.clone()).float()
+    found, expected = sample.float() @ columns, _probe(module, sample).float()
     if is_quantized(module) and not _agree(found, expected, tolerance):
         # It rounds its input. Under a fixed scale it rounded `unit` too, which this undoes.
         gain = (found * expected).sum() / found.square().sum()
@@ -106,7 +124,7 @@ class _Reading(NamedTuple):
         return (
             len(self.sample) == len(latent)
             and (self.sample.dtype, self.sample.device) == (latent.dtype, latent.device)
-            and torch.equal(module(self.sample.clone()), self.answer)
+            and torch.equal(_probe(module, self.sample), self.answer)
         )
 
 
@@ -129,7 +147,7 @@ class Projection:
         try:
             if reading is None or not reading.holds_for(module, latent):
                 sample = latent[:, :, -_SAMPLE_TOKENS:].nan_to_num(0, 0, 0)
-                reading = _Reading(sample, module(sample.clone()), _learn_matrix(module, sample))
+                reading = _Reading(sample, _probe(module, sample), _learn_matrix(module, sample))
                 # A sequence of zeros, as padding may be, would show no later change.
                 self._reading = reading if sample.flatten(1).any(1).all() else None
         except (IndexError, RuntimeError, ValueError):
