@@ -8,7 +8,7 @@ import torch
 
 from mla_decode import DenseCache, TopK
 from mla_decode.flash_mla import flash_mla_sparse_fwd, prefill
-from tests.support.cases import DEVICE, Case, assert_exact, ints, normal
+from tests.support.cases import DEVICE, Case, assert_exact, assert_rows_close, ints, normal
 
 
 def prefill_call(tokens=4, heads=16, topk=150, width=576, dtype=torch.bfloat16, seed=0):
@@ -26,19 +26,24 @@ def prefill_call(tokens=4, heads=16, topk=150, width=576, dtype=torch.bfloat16, 
     }
 
 
-def assert_all_three_exact(results, q, kv, indices, sm_scale, attn_sink=None, topk_length=None):
-    out, max_scores, lse = results
-    assert max_scores.shape == lse.shape == q.shape[:2] and not lse.isneginf().any()
-    assert max_scores.is_contiguous() and lse.is_contiguous()
+def case_of(q, kv, indices, sm_scale, attn_sink=None, topk_length=None):
     listed = (indices >= 0) & (indices < len(kv))
     if topk_length is not None:
         listed &= torch.arange(indices.shape[2], device=DEVICE) < topk_length[:, None, None]
     picks, options = TopK(indices.where(listed, -1)), {"sm_scale": sm_scale, "sink": attn_sink}
-    case = Case(q, DenseCache(kv), picks, options)
+    return Case(q, DenseCache(kv), picks, options)
+
+
+def assert_all_three_exact(results, q, kv, indices, sm_scale, attn_sink=None, topk_length=None):
+    out, max_scores, lse = results
+    assert max_scores.shape == lse.shape == q.shape[:2] and not lse.isneginf().any()
+    assert max_scores.is_contiguous() and lse.is_contiguous()
+    case = case_of(q, kv, indices, sm_scale, attn_sink, topk_length)
     assert_exact((out, lse.masked_fill(lse.isinf(), -torch.inf)), case)
 
-    keys = kv[(indices * listed)[:, 0].long(), 0].double()
-    scores = (q.double() @ keys.mT * sm_scale).masked_fill(~listed, -torch.inf)
+    slots = case.addressing.indices
+    keys = kv[slots[:, 0].clamp(min=0).long(), 0].double()
+    scores = (q.double() @ keys.mT * sm_scale).masked_fill(slots < 0, -torch.inf)
     torch.testing.assert_close(max_scores.double(), scores.amax(2), rtol=2e-5, atol=2e-5)
 
 
@@ -106,7 +111,9 @@ def test_sglangs_statistics_in_base_2_or_none():
     assert_all_three_exact((out, *(value * math.log(2) for value in statistics)), **arguments)
     alone, *statistics = flash_mla_sparse_fwd(**arguments, return_log2_lse=False)
     assert statistics == [None, None]
-    torch.testing.assert_close(alone, out, rtol=1e-2, atol=1e-3)
+    # Another kernel may serve this call, so its output need not round as the first one's does.
+    assert alone.dtype == out.dtype
+    assert_rows_close(alone, case_of(**arguments).expected()[0])
 
 
 @pytest.mark.parametrize("emptied", ["kv", "indices"])

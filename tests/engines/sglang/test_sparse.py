@@ -321,8 +321,9 @@ def test_the_models_attention_layer(step, fp8, calls, one_rank):
     config = worker.runner.model_config.hf_config
     vars(config).update(rms_norm_eps=1e-6, q_lora_rank=128)
     layer = deepseek_v2.DeepseekV2AttentionMLA(config, 64, HEADS, **widths, layer_id=0)
-    layer.to(DEVICE, torch.bfloat16)
-    for weight in layer.parameters():
+    layer.to(DEVICE)
+    for weight in layer.parameters():  # and no buffer, as RoPE's kernel takes its table in fp32
+        weight.data = weight.data.bfloat16()
         torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5 if weight.dim() == 2 else 2)
     w_kc, w_vc = layer.kv_b_proj.weight.unflatten(0, (HEADS, 256)).split(128, dim=1)
     layer.w_kc, layer.w_vc = w_kc, w_vc.transpose(1, 2)
