@@ -283,16 +283,16 @@ struct TeamSoftmax {
 template <class Beside>
 DEVICE void begin_sums(u32 values, u32 weights, Sums& acc, Beside beside) {
   pin_registers(acc.sums);
-  wgmma_begin();
   UNROLL
   for (int step = 0; step < 4; step++) {  // of 16 tokens
+    wgmma_begin();
     UNROLL
     for (int panel = 0; panel < 8; panel++) {
       wgmma_add_narrow<OPERAND>(acc.sums + 8 * panel,
                                 panel_descriptor(values, panel * PANEL_BYTES + step * 16 * 128),
                                 panel_descriptor(weights, 32 * step));
     }
-    if (step == 3) wgmma_commit();
+    wgmma_commit();
     beside(step);
   }
 }
@@ -316,9 +316,9 @@ DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, 
   for (int quarter = 0; quarter < 4; quarter++) widen_ahead(codes, widened, quarter);
   fence_async_proxy();
   Codes::release(s.rings, role, tiles_before + role.team);
+  float scores[OWN_SCORES];
   NO_UNROLL
   for (int tile = role.team;; tile += TEAMS) {
-    float scores[OWN_SCORES];
     score_tile(s, role, codes, widened, own_values, scores);
     pin_registers(acc.sums);
     UNROLL
@@ -326,15 +326,15 @@ DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, 
     const int position = start + tile * V.block_n + role.quarter * STAGE_TOKENS;
     if (__any_sync(ALL_LANES, codes.present != 0xFFFF) || position + STAGE_TOKENS > seen_by_all)
       mask_stage(args, split, role, position, codes.present, scores);
-    // Once the sums have begun, these loads would have to wait behind them.
-    const bool has_next = tile + TEAMS < tiles;
-    if (has_next) codes.load(s.rings, role, tiles_before + tile + TEAMS);
     acc.begin_tile(args);
+    if (tile + TEAMS >= tiles) break;
+    // Once the sums have begun, these loads would have to wait behind them.
+    codes.load(s.rings, role, tiles_before + tile + TEAMS);
     softmax.weigh(s, role, scores, own_weights, acc);  // which has a fence
-    if (!has_next) break;
     Codes::release(s.rings, role, tiles_before + tile + TEAMS);
     begin_sums(values, weights, acc, [&](int step) { widen_ahead(codes, widened, step); });
   }
+  softmax.weigh(s, role, scores, own_weights, acc);
   begin_sums(values, weights, acc, [](int) {});
   wgmma_wait<0>();
   pin_registers(acc.sums);
