@@ -24,7 +24,7 @@ def _nvidia_tilings(kv_format: str, arch: str) -> list[Tiling]:
 
 
 def _nvidia_packed_tilings(device: Device) -> list[Tiling]:
-    """Chosen by their listings.
+    """Timed on an H200. With 64 rows Triton takes `wgmma`, and spills.
 
     Each warp reads all of Q for each tile, so 16 tokens to a warp cost less than 8. Two programs
     of four warps hide each other's waits, where shared memory has room for two.
