@@ -286,12 +286,12 @@ def _halve_heads(values: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _add_terms(total: tl.tensor, products: tl.tensor, weights: tl.tensor) -> tl.tensor:
+def _add_terms(total: tl.tensor, dots: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """Adds each run of as many heads as `total` has. `tl.sum` would take more instructions."""
-    if products.shape[2] == total.shape[2]:
-        total = tl.fma(tl.maximum(products, 0.0, tl.PropagateNan.ALL), weights, total)
+    if dots.shape[2] == total.shape[2]:
+        total = tl.fma(tl.maximum(dots, 0.0, tl.PropagateNan.ALL), weights, total)
     else:
-        halves, their_weights = _halve_heads(products), _halve_heads(weights)
+        halves, their_weights = _halve_heads(dots), _halve_heads(weights)
         for half in tl.static_range(2):
             total = _add_terms(total, halves[half], their_weights[half])
     return total
@@ -299,16 +299,15 @@ def _add_terms(total: tl.tensor, products: tl.tensor, weights: tl.tensor) -> tl.
 
 @triton.jit
 def _sum_heads(keys: tl.tensor, q: tl.tensor, weights: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """(block_n, product_tokens)."""
+    """(block_n, TOKENS), for the query tokens of one product."""
+    TOKENS: tl.constexpr = S.block_tokens // S.products
     if _INTERPRETED:  # the interpreter would multiply the bit patterns of bf16
         keys, q = keys.to(tl.float32), q.to(tl.float32)
-    products = tl.dot(keys, q).reshape(S.block_n, S.block_tokens // S.products, S.block_heads)
-    weights = weights[None, :].broadcast_to(S.block_n, weights.shape[0]).reshape(products.shape)
+    dots = tl.dot(keys, q).reshape(S.block_n, TOKENS, S.block_heads)
+    weights = weights[None, :].broadcast_to(S.block_n, weights.shape[0]).reshape(dots.shape)
     # A thread holds the same places in each run of 8 heads on NVIDIA. Elsewhere that varies.
-    total = tl.zeros(
-        [S.block_n, S.block_tokens // S.products, 8 if S.nvidia else S.block_heads], tl.float32
-    )
-    return tl.sum(_add_terms(total, products, weights), 2)
+    total = tl.zeros([S.block_n, TOKENS, 8 if S.nvidia else S.block_heads], tl.float32)
+    return tl.sum(_add_terms(total, dots, weights), 2)
 
 
 @triton.jit

@@ -29,7 +29,8 @@ def _on_hopper(block_tokens: int, block_heads: int, paged: bool) -> ScoreTiling:
         block_tokens,
         block_heads,
         warps=4,
-        stages=5 if paged else 3,  # either keeps two tiles in flight: a page's number takes two
+        # Both keep two tiles in flight. Loading a page's number takes the other two stages.
+        stages=5 if paged else 3,
         programs_per_sm=4 if columns <= 64 else 3 if columns == 128 else 2,
         # With fewer columns an SM has room for more programs, which an early start deals unevenly.
         early_launch=columns >= 128,
