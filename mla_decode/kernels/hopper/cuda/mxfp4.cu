@@ -243,7 +243,7 @@ struct TeamSoftmax {
     store_weights();
     if (__builtin_expect(any_at_barrier(FIRST_TEAM_BARRIER + role.team, TEAM_THREADS, overflows),
                          0)) {
-      raise_max(s, role, scores, acc);
+      raise_max(s, scores, acc);
       store_weights();
       role.sync_team();
     }
@@ -251,7 +251,8 @@ struct TeamSoftmax {
     for (int i = 0; i < OWN_SCORES; i++) row_sum[query_of(i)] += weights[i];
   }
 
-  DEVICE void raise_max(Shared& s, const Role& role, const float (&scores)[OWN_SCORES], Sums& acc) {
+  DEVICE void raise_max(Shared& s, const float (&scores)[OWN_SCORES], Sums& acc) {
+    const Role role;  // afresh, so that this rare path holds no registers in the loop
     const auto peaks = s.peaks[role.team];
     UNROLL
     for (int r = 0; r < OWN_ROWS; r++) {
