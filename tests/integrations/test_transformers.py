@@ -908,8 +908,7 @@ def test_the_cost_of_a_format_is_that_of_decoding_token_by_token():
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
     same = logits.argmax(2) == stock.logits[:, :-1].argmax(2)
     assert cost.stock_perplexity == pytest.approx(float(stock.loss.exp()), rel=1e-5)
-    limit = 2e-4 if DEVICE == "cpu" else 5e-4  # a kernel rounds by its tiling, and so by the batch
-    assert cost.perplexity == pytest.approx(float(loss.exp()), rel=limit)
+    assert cost.perplexity == pytest.approx(float(loss.exp()), rel=2e-4)
     assert cost.perplexity != pytest.approx(cost.stock_perplexity, rel=1e-3)
     assert cost.agreement == pytest.approx(float(same.float().mean()), abs=0.01)
     assert cost.agreement < 0.9
