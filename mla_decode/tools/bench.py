@@ -14,15 +14,23 @@ from .timing import microseconds, read_microseconds
 from .workload import SCORE_KINDS, Case, Workload, progress, within_limits
 
 
+def untimed_errors(
+    case: Case, device: torch.device, backend: str | None, table: TuningTable | None
+) -> dict[str, float]:
+    """Of the scores that are not flat. Call it first, so that no two workloads exist at once."""
+    return {
+        scores: Workload(case, device, scores).error(backend=backend, table=table)
+        for scores in SCORE_KINDS
+        if scores != "flat"
+    }
+
+
 def measure_attention(
-    work: Workload, backend: str | None, table: TuningTable | None
+    work: Workload, other_errors: dict[str, float], backend: str | None, table: TuningTable | None
 ) -> dict[str, Any]:
-    """`work` has flat scores, and is the one that is timed. The other kinds are only checked."""
-    case, device, errors = work.case, work.device, {}
-    for scores in SCORE_KINDS:
-        checked = work if scores == "flat" else Workload(case, device, scores)
-        errors[scores] = checked.error(backend=backend, table=table)
-        del checked  # before the next takes its memory
+    """`work` has flat scores."""
+    case, device = work.case, work.device
+    errors = {"flat": work.error(backend=backend, table=table)} | other_errors
     problem, size = work.problem(backend), work.bytes_read()
     kernel, config = choose(problem, table)
     tuned = table is not None and config in tuned_configs(table, problem)
@@ -68,20 +76,35 @@ def _print_table(rows: list[dict[str, Any]], geomean: dict[str, float], on_gpu: 
         print(f"The {rows[0]['backend']} backend ran on a CPU. These times say nothing of a GPU's.")
 
 
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """Only torch's allocator has a class for it. Loading a kernel can run out too."""
+    words = str(error).lower().replace("_", " ")
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in words
+
+
 def measure_shapes(
     cases: list[Case], device: torch.device, measure: Callable[[Case], dict[str, Any]]
 ) -> dict[str, Any]:
-    """The results, as `--json` saves them."""
-    rows = []
+    """The results, as `--json` saves them. A shape that runs out of memory is left out."""
+    rows, skipped = [], []
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] batch {case.batch}, length {case.kv_len}")
-        rows.append(measure(case))
+        try:
+            rows.append(measure(case))
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            progress(f"  {error}")
+            skipped.append({"batch": case.batch, "kv_len": case.kv_len})
+    if not rows:
+        raise torch.OutOfMemoryError("every shape ran out of memory")
     geomean = {
         key: statistics.geometric_mean(row[key] for row in rows)
         for key in ("microseconds", "gb_per_s", "times_read")
     }
     settings = {key: value for key, value in cases[0]._asdict().items() if key not in rows[0]}
-    return {"device": describe_device(device).name, **settings, "shapes": rows, "geomean": geomean}
+    figures = {"shapes": rows, "geomean": geomean, "out_of_memory": skipped}
+    return {"device": describe_device(device).name, **settings, **figures}
 
 
 def print_heading(results: dict[str, Any], more: str = "") -> None:
@@ -93,9 +116,12 @@ def bench(
     cases: list[Case], device: torch.device, backend: str | None, table: TuningTable | None
 ) -> dict[str, Any]:
     """Prints the results, and returns them."""
-    results = measure_shapes(
-        cases, device, lambda case: measure_attention(Workload(case, device), backend, table)
-    )
+
+    def measure(case: Case) -> dict[str, Any]:
+        errors = untimed_errors(case, device, backend, table)
+        return measure_attention(Workload(case, device), errors, backend, table)
+
+    results = measure_shapes(cases, device, measure)
     print_heading(results)
     _print_table(results["shapes"], results["geomean"], device.type == "cuda")
     return results

@@ -119,7 +119,12 @@ def _bench(options: argparse.Namespace) -> int:
             results = bench_step(cases, device, indexer, options.backend, table)
     if options.json is not None:
         write_output(options.json, json.dumps(results, indent=1) + "\n")
-    return 0 if all(row["correct"] for row in results["shapes"]) else 1
+    if skipped := results["out_of_memory"]:
+        names = ", ".join("{batch}x{kv_len}".format_map(shape) for shape in skipped)
+        progress(f"mla-decode bench: out of memory at {names}. The results cover the other shapes.")
+    if not all(row["correct"] for row in results["shapes"]):
+        return 1
+    return 2 if skipped else 0
 
 
 def _validate(options: argparse.Namespace) -> int:

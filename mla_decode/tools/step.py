@@ -9,7 +9,7 @@ import torch
 from ..reference import relative_error
 from ..runtime.table_file import TuningTable
 from . import values
-from .bench import measure_attention, measure_shapes, print_heading
+from .bench import measure_attention, measure_shapes, print_heading, untimed_errors
 from .models import INDEXERS, Indexer
 from .step_workload import INDEX_FORMATS, SCORE_LIMIT, StepWorkload
 from .timing import microseconds, read_microseconds
@@ -61,8 +61,9 @@ def _measure(
     case: Case, device: torch.device, spec: Indexer, backend: str | None, table: TuningTable | None
 ) -> dict[str, Any]:
     """A row as `bench` saves it, whose time and bytes are those of the whole step."""
+    other_errors = untimed_errors(case, device, backend, table)
     work = StepWorkload(case, device, spec, backend)
-    row, errors = measure_attention(work, backend, table), work.index_errors()
+    row, errors = measure_attention(work, other_errors, backend, table), work.index_errors()
     step = functools.partial(work.step, backend=backend, table=table)
     row["errors"]["step"] = relative_error(step(), work.expected)
     attention_error = float(torch.tensor([*row["errors"].values()]).max())  # which keeps a NaN

@@ -1,6 +1,7 @@
 """The `tune` and `bench` commands."""
 
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,61 @@ def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, value):
     )
     assert main(["bench", "--shape", "1x9"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+BENCHES = pytest.mark.parametrize(
+    "flags", ["", "--step --model glm-5 --heads 2 --index-heads 4 --topk 32"], ids=["alone", "step"]
+)
+
+
+def _fail_at_three_sequences(monkeypatch, error):
+    def reference(q, *arguments, **keywords):
+        if len(q) == 3:
+            raise error
+        return real(q, *arguments, **keywords)
+
+    real = workload.reference_decode
+    monkeypatch.setattr(workload, "reference_decode", reference)
+
+
+@BENCHES
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("Tried to allocate 9 GiB"), RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")],
+    ids=["allocator", "driver"],
+)
+def test_bench_keeps_the_shapes_that_fit_in_memory(flags, error, monkeypatch, tmp_path, capsys):
+    _fail_at_three_sequences(monkeypatch, error)
+    command = ["bench", *flags.split(), "--json", str(path := tmp_path / "out.json"), "--shape"]
+    assert main([*command, "3x50"]) == 2
+    assert "every shape ran out of memory" in capsys.readouterr().err and not path.exists()
+
+    assert main([*command, "1x40", "3x50", "2x60"]) == 2
+    saved, printed = json.loads(path.read_text()), capsys.readouterr()
+    assert [row["kv_len"] for row in saved["shapes"]] == [40, 60]
+    assert saved["out_of_memory"] == [{"batch": 3, "kv_len": 50}]
+    table = [line.split()[:2] for line in printed.out.splitlines()]
+    assert ["1", "40"] in table and ["2", "60"] in table and ["3", "50"] not in table
+    assert str(error) in printed.err and "out of memory at 3x50" in printed.err
+
+
+def test_bench_does_not_take_another_error_for_lack_of_memory(monkeypatch):
+    _fail_at_three_sequences(monkeypatch, RuntimeError("an illegal memory access"))
+    with pytest.raises(RuntimeError, match="illegal"):
+        main(["bench", "--shape", "1x40", "3x50"])
+
+
+@BENCHES
+def test_bench_holds_one_cache_at_a_time(flags, monkeypatch):
+    def make_cache(*arguments):
+        assert not any(cache() for cache in made)
+        made.append(weakref.ref(cache := real(*arguments)))
+        return cache
+
+    made, real = [], workload.make_cache
+    monkeypatch.setattr(workload, "make_cache", make_cache)
+    assert main(["bench", *flags.split(), "--shape", "1x40", "2x60"]) == 0
+    assert len(made) == 2 * len(workload.SCORE_KINDS)
 
 
 @pytest.mark.parametrize(
