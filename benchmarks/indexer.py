@@ -120,7 +120,7 @@ def _varied_launch(layer: Layer, changes: str) -> ScoreLaunch | None:
     threads, columns = 32 * tiling.warps, tiling.block_tokens * tiling.block_heads
     registers = columns * tiling.block_n // threads + columns // 4 + 30  # products, weights, rest
     room = min(2**16 // (threads * tiling.programs_per_sm), 255)
-    if tiling == usual or tiling.products > tiling.block_tokens or registers > room:
+    if tiling == usual or registers > room:
         return None
     return ScoreLaunch(problem, tiling=tiling)
 

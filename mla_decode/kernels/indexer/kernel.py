@@ -5,8 +5,9 @@ of the grid serves a group of up to 128 items. Each of its programs reads all th
 works out which item it helps with: an item gets programs in proportion to its tiles, and they take
 those in turn. So there is no schedule, and one long sequence among short ones fills the GPU.
 
-Keys are the rows of the product. A key's NaN therefore stays in its own scores, and the sum over
-heads needs little exchange between threads.
+Keys are the rows of the product, so a key's NaN stays in its own scores. On NVIDIA a thread holds
+the same two of every eight columns. Each eight therefore span all of an item's tokens, which gives
+a thread many heads of few tokens. From four tokens up, it sums their heads with no exchange.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ import triton
 import triton.language as tl
 
 from ...formats.index import INDEX_WIDTH
-from ..common.planes import join_planes
 from ..common.softmax import normalizer
 from ..portable.loaders import code_type, widen_fp8
 from ..portable.packed import upper_codes_as_fp16
@@ -51,6 +51,7 @@ class ScoreSpec(NamedTuple):
     block_n: int
     block_tokens: int
     block_heads: int
+    run: int  # heads of one token that lie side by side in a product's columns
     products: int
     stages: int
     early_launch: bool
@@ -199,10 +200,11 @@ def _load_queries(
 ) -> tuple:  # fmt: skip
     """(128, columns) queries and their (columns,) weights. A column is a token's head, or zero.
 
-    They are for one product, which takes every `S.products`th token.
+    They are for one product. Its columns go through the tokens again and again, a run at a time.
     """
-    columns = tl.arange(0, S.block_tokens // S.products * S.block_heads)
-    token, head = columns // S.block_heads * S.products, first_head + columns % S.block_heads
+    columns = tl.arange(0, S.block_tokens * S.block_heads // S.products)
+    token = columns // S.run % S.block_tokens
+    head = first_head + columns // (S.run * S.block_tokens) * S.run + columns % S.run
     wanted, row = (token < rows) & (head < S.heads), (first_row + token).to(tl.int64)
     weights = tl.load(queries.weights + row * queries.weight_stride + head, wanted, 0.0)
     q = _pointers_to(queries.q, S.q_encoding, S)
@@ -224,7 +226,8 @@ def _load_all_queries(
 ) -> tuple:  # fmt: skip
     loaded = ()
     for product in tl.static_range(S.products):
-        loaded += (_load_queries(queries, first_row + product, rows - product, first_head, S),)
+        own_first = first_head + product * (S.block_heads // S.products)
+        loaded += (_load_queries(queries, first_row, rows, own_first, S),)
     return loaded
 
 
@@ -280,43 +283,33 @@ def _load_keys(
 
 
 @triton.jit
-def _halve_heads(values: tl.tensor) -> tuple:
-    shape: tl.constexpr = (values.shape[0], values.shape[1], 2, values.shape[2] // 2)
-    return values.reshape(shape).permute(0, 1, 3, 2).split()
+def _halve_columns(values: tl.tensor) -> tuple:
+    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
 def _add_terms(total: tl.tensor, dots: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """Adds each run of as many heads as `total` has. `tl.sum` would take more instructions."""
-    if dots.shape[2] == total.shape[2]:
+    """Adds each part that is as wide as `total`. `tl.sum` would take more instructions."""
+    if dots.shape[1] == total.shape[1]:
         total = tl.fma(tl.maximum(dots, 0.0, tl.PropagateNan.ALL), weights, total)
     else:
-        halves, their_weights = _halve_heads(dots), _halve_heads(weights)
+        halves, their_weights = _halve_columns(dots), _halve_columns(weights)
         for half in tl.static_range(2):
             total = _add_terms(total, halves[half], their_weights[half])
     return total
 
 
 @triton.jit
-def _sum_heads(keys: tl.tensor, q: tl.tensor, weights: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """(block_n, TOKENS), for the query tokens of one product."""
-    TOKENS: tl.constexpr = S.block_tokens // S.products
-    if _INTERPRETED:  # the interpreter would multiply the bit patterns of bf16
-        keys, q = keys.to(tl.float32), q.to(tl.float32)
-    dots = tl.dot(keys, q).reshape(S.block_n, TOKENS, S.block_heads)
-    weights = weights[None, :].broadcast_to(S.block_n, weights.shape[0]).reshape(dots.shape)
-    # A thread holds the same places in each run of 8 heads on NVIDIA. Elsewhere that varies.
-    total = tl.zeros([S.block_n, TOKENS, 8 if S.nvidia else S.block_heads], tl.float32)
-    return tl.sum(_add_terms(total, dots, weights), 2)
-
-
-@triton.jit
 def _score_tile(keys: tl.tensor, loaded: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """(block_n, block_tokens)."""
-    sums = ()
+    total = tl.zeros([S.block_n, S.block_tokens * S.run], tl.float32)
     for product in tl.static_range(S.products):
-        sums += (_sum_heads(keys, loaded[product][0], loaded[product][1], S),)
-    return join_planes(sums)
+        q, weights = loaded[product]
+        if _INTERPRETED:  # the interpreter would multiply the bit patterns of bf16
+            keys, q = keys.to(tl.float32), q.to(tl.float32)
+        dots = tl.dot(keys, q)
+        total = _add_terms(total, dots, weights[None, :].broadcast_to(dots.shape))
+    return tl.sum(total.reshape(S.block_n, S.block_tokens, S.run), 2)
 
 
 @triton.jit

@@ -38,6 +38,7 @@ def _specify(problem: ScoreProblem, device: Device, tiling: ScoreTiling) -> Scor
     layout, size = problem.layout, problem.layout.page_size
     section = layout.format.sections[0]
     step = 0 if size == 1 else 1  # pages of one key are a page's stride apart
+    nvidia = device.capability > 0
     return ScoreSpec(
         encoding=section.encoding,
         scale_encoding=section.scale_encoding,
@@ -53,12 +54,13 @@ def _specify(problem: ScoreProblem, device: Device, tiling: ScoreTiling) -> Scor
         one_block=problem.dtypes.table is not None and problem.q_len <= tiling.block_tokens,
         block_n=tiling.block_n,
         block_tokens=tiling.block_tokens,
-        products=tiling.products,
         block_heads=tiling.block_heads,
+        run=8 // tiling.block_tokens if nvidia else tiling.block_heads // tiling.products,
+        products=tiling.products,
         stages=tiling.stages,
         early_launch=bool(tiling.early_launch) and not INTERPRETED,
         arch="cpu" if INTERPRETED else device.arch,
-        nvidia=device.capability > 0 and not INTERPRETED,
+        nvidia=nvidia and not INTERPRETED,
     )
 
 

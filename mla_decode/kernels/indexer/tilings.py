@@ -15,7 +15,7 @@ class ScoreTiling(NamedTuple):
     stages: int
     programs_per_sm: int  # that its registers and shared memory leave room for
     early_launch: bool = False  # from sm_90 on: start while the kernel before it is finishing
-    products: int = 1  # that share the columns, so that one runs while another is summed
+    products: int = 1  # that share the heads, so that one runs while another is summed
 
 
 def _power_of_two_from(count: int) -> int:
