@@ -58,8 +58,13 @@ def assert_drafts_were_accepted(answers):
 
 @pytest.mark.parametrize(
     ("model", "peers_backend", "flags"),
-    [("dense", "triton", []), ("mtp-experts", "dsa", []), ("mtp-experts", "dsa", FP8 + MTP)],
-    ids=["dense", "sparse-bf16", "sparse-fp8-mtp"],
+    [
+        pytest.param("dense", "triton", [], id="dense"),
+        pytest.param("mtp-experts", "dsa", [], id="sparse-bf16"),
+        pytest.param("mtp-experts", "dsa", FP8 + MTP, id="sparse-fp8-mtp"),
+        pytest.param("glm-5", "dsa", [], id="glm-5-bf16"),
+        pytest.param("glm-5", "dsa", FP8 + MTP, id="glm-5-fp8-mtp"),
+    ],
 )
 def test_a_server_is_as_accurate_as_with_sglangs_backend(
     model, peers_backend, flags, checkpoint_of, tmp_path

@@ -11,7 +11,7 @@ import os
 
 import pytest
 import torch
-from checkpoints import CANDIDATES
+from checkpoints import CANDIDATES, MODELS
 from processes import Scenario, assert_announced, run_scenario
 from servers import serving
 
@@ -34,11 +34,13 @@ ENGINES = {
     "vllm-128-heads": Scenario("128-heads", {}),
     "vllm-sparse-bf16": Scenario("sparse", {}),
     "vllm-sparse-656": Scenario("sparse", PACKED),
+    "vllm-glm-5-656": Scenario("glm-5", PACKED),
     "bf16": Scenario("dense", DENSE),
     "fp8": Scenario("dense", DENSE | FP8),
     "128-heads": Scenario("128-heads", DENSE),
     "sparse-bf16": Scenario("sparse", SPARSE),
     "sparse-656": Scenario("sparse", SPARSE | PACKED),
+    "glm-5-656": Scenario("glm-5", SPARSE | PACKED),
     "mtp": Scenario("dense", DENSE | MTP),
     "sparse-mtp": Scenario("sparse", SPARSE | PACKED | MTP),
     "scores-deep-gemm-off": Scenario(
@@ -113,6 +115,7 @@ def errors_of(engines, checkpoint_of):
     ("128-heads", "vllm-128-heads"),
     ("sparse-bf16", "vllm-sparse-bf16"),
     ("sparse-656", "vllm-sparse-656"),
+    ("glm-5-656", "vllm-glm-5-656"),
     ("mtp", "vllm-bf16"),
     ("sparse-mtp", "vllm-sparse-656"),
     ("two-ranks", "vllm-bf16"),
@@ -125,7 +128,7 @@ def test_it_is_as_accurate_as_vllms_default(names, engines, errors_of):
 
     assert result["backends"] == [options["attention_backend"]]
     line = assert_announced(result["log"])
-    assert ("scores come from vLLM" in line) == (ENGINES[ours].model == "sparse")
+    assert ("scores come from vLLM" in line) == ("sparse" in MODELS[ENGINES[ours].model])
     assert not any(result["score_launches"].values())
     assert sum(request["cached"] >= 256 for request in result["follow_ups"]) >= 8
     if "speculative_config" in options:

@@ -1,4 +1,4 @@
-"""SGLang loads the sparse checkpoint of the GPU's tests, made narrower, and its MTP layer."""
+"""SGLang loads the sparse checkpoints of the GPU's tests, made narrower, and their MTP layers."""
 
 import importlib.util
 import types
@@ -9,17 +9,17 @@ import torch
 from safetensors.torch import load_file
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention.dsa import dsa_indexer
-from sglang.srt.models import deepseek_nextn, deepseek_v2
+from sglang.srt.models import deepseek_nextn, deepseek_v2, glm4_moe
 from sglang.srt.runtime_context import get_context, get_parallel
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+@pytest.fixture(scope="module", params=["mtp-experts", "glm-5"])
+def folder(request, tmp_path_factory):
     path = Path(__file__).parents[1] / "gpu" / "checkpoints.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(checkpoints := importlib.util.module_from_spec(spec))
-    checkpoints.HIDDEN, checkpoints.MLP = 128, 2 * checkpoints.EXPERT_MLP
-    settings = checkpoints.MODELS["mtp-experts"] | dict(heads=2, q_rank=128)
+    checkpoints.MLP = 2 * checkpoints.EXPERT_MLP
+    settings = checkpoints.MODELS[request.param] | dict(heads=2, hidden=128, q_rank=128)
     return checkpoints.Checkpoint(tmp_path_factory.mktemp("model"), **settings).folder
 
 
@@ -40,7 +40,8 @@ def one_rank(monkeypatch):
 @pytest.mark.parametrize("is_draft", [False, True], ids=["target", "draft"])
 def test_every_weight_is_loaded(is_draft, folder, one_rank):
     config = ModelConfig(str(folder), is_draft_model=is_draft).hf_config
-    model = getattr(deepseek_nextn if is_draft else deepseek_v2, config.architectures[0])(config)
+    classes = vars(glm4_moe) | vars(deepseek_nextn) | vars(deepseek_v2)
+    model = classes[config.architectures[0]](config)
     for weight in model.parameters():
         weight.data.fill_(torch.nan)
     model.load_weights(load_file(folder / "model.safetensors").items())
