@@ -83,8 +83,8 @@ class _WithFlashLse:
 @functools.lru_cache(maxsize=128)  # more would make each new shape pay for cold memory
 def plan_call(
     prints: tuple[Any, ...], options: Options, has_factors: tuple[bool, bool], table: Tuning | None
-) -> tuple[Problem, Launch, list[tuple[int, int]]]:
-    """The list is for `measure_reaches` to fill."""
+) -> tuple[Problem, Launch, tuple[int, int, int], list[tuple[int, int]]]:
+    """The tuple is the output's shape, and the list is for `measure_reaches` to fill."""
     problem = describe(prints, options, has_factors)
     has_keys = problem.kv.slots and problem.kv.capacity
     if problem.extra is not None:
@@ -99,7 +99,8 @@ def plan_call(
         launch, writes_flash_lse = _AttendToNothing(), False
     if options.flash_lse_tokens and not writes_flash_lse:
         launch = _WithFlashLse(launch, options.flash_lse_tokens)
-    return problem, launch, []
+    out_shape = problem.total_q, problem.shape.heads, problem.variant.kv.format.value_width
+    return problem, launch, out_shape, []
 
 
 def run_decode(
@@ -113,18 +114,20 @@ def run_decode(
     """Fills `operands.out` and `lse`, or makes them."""
     has_factors = factors.kv is not None, factors.extra is not None
     prints = fingerprint(operands, options.addressing)
-    problem, launch, reaches = plan_call(prints, options, has_factors, table)
+    problem, launch, out_shape, reaches = plan_call(prints, options, has_factors, table)
     if check_indices:
         check_index_values(problem, operands)
-    out, rows = operands.out, (problem.total_q, problem.shape.heads)
-    if operands.out is None:
-        out = operands.q.new_empty(*rows, problem.variant.kv.format.value_width)
-    elif problem.total_q:
+    out = operands.out
+    tokens, heads, width = out_shape
+    if out is None:
+        out = operands.q.new_empty(tokens, heads, width)
+    elif tokens:
         reaches[:] = reaches or measure_reaches(operands)
         refuse_overlap(operands, reaches, options.addressing)
     if options.with_lse and lse is None:
-        lse = out.new_empty(rows, dtype=torch.float32)
-    if out.is_cuda and out.get_device() != torch.cuda.current_device():
+        lse = out.new_empty(tokens, heads, dtype=torch.float32)
+    # `torch.cuda.current_device` would first check that CUDA has started, as it has for `out`.
+    if out.is_cuda and out.get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(out.device):
             launch(operands, factors, out, lse)
     else:  # a needless change of device would cost host time

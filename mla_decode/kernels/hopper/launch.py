@@ -17,7 +17,6 @@ from .plan import LaunchPlan
 
 _COMBINE_THREADS = 256
 _ATTRIBUTE = driver.CUlaunchAttributeID
-_Parameters = ctypes.c_char_p * 1
 
 
 class Loaded(NamedTuple):
@@ -100,12 +99,14 @@ class HopperLaunch:
         self._recipe = problem, config
         self.plan = LaunchPlan(problem, config, may_use_barrier)
         self.binaries = (_shared_binary(self.plan.source),)
-        self._device = problem.variant.torch_device
+        self._device_index = problem.variant.torch_device.index
+        # Scratch is counted in the output's elements, as naming a dtype or device takes host time.
+        self._scratch_size = -(-self.plan.scratch_bytes // problem.variant.dtypes.out.itemsize)
         self._by_stream: dict[int, list[tuple[Any, Any]]] = {}
 
     def _launches_on(self, stream: int) -> list[tuple[Any, Any]]:
         """The driver's configuration and function, for each launch."""
-        plan, loaded = self.plan, self.binaries[0].load(self._device.index)
+        plan, loaded = self.plan, self.binaries[0].load(self._device_index)
         sizes = (plan.grid.programs, 1, 1), plan.threads, loaded.shared_bytes
         launches = [(_configure(stream, *sizes, plan.cooperative), loaded.decode)]
         if plan.combine_grid is not None:
@@ -115,21 +116,25 @@ class HopperLaunch:
         return launches
 
     def __call__(self, operands: Operands, factors: Factors, out: torch.Tensor, lse: Any) -> None:
-        plan, scratch_address = self.plan, 0
-        if plan.scratch_bytes:  # it is fresh, so concurrent calls and graphs each have their own
-            scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=self._device)
+        scratch_address = 0
+        if self._scratch_size:  # it is fresh, so concurrent calls and graphs each have their own
+            scratch = out.new_empty(self._scratch_size)
             scratch_address = scratch.data_ptr()
         lse_address = 0 if lse is None else lse.data_ptr()
-        packed = plan.pack(operands, factors, out.data_ptr(), lse_address, scratch_address)
-        parameters = _Parameters(packed)
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        packed = self.plan.pack(operands, factors, out.data_ptr(), lse_address, scratch_address)
+        # The driver takes an array of pointers to the parameters, and there is only one of those.
+        pointer = ctypes.c_char_p(packed)
+        parameters = ctypes.addressof(pointer)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         for config, function in self._by_stream.get(stream) or self._launches_on(stream):
-            (error,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0)
+            (error,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
+            if not error:
+                continue
             if error == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-                _make_current(self._device.index)
-                checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+                _make_current(self._device_index)
+                checked(driver.cuLaunchKernelEx(config, function, parameters, 0))
             elif error == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
                 # The stream has only a part of the GPU, as in a green context.
                 HopperLaunch(*self._recipe, may_use_barrier=False)(operands, factors, out, lse)
-            elif error:
+            else:
                 checked((error,))
