@@ -21,6 +21,9 @@ from .offline import example_problem
 
 _GLOBAL_ACCESS = r"LDG|STG|LDGSTS|UBLKCP|ATOMG|RED|REDG|LD|ST|ATOM"
 
+# More moves than this mean that a loop's descriptors have spilled from uniform registers.
+_MOST_MOVES = 16
+
 
 class Instruction(NamedTuple):
     opcode: str
@@ -97,6 +100,8 @@ def find_faults(source: compiler.Source) -> Iterator[str]:
     for product, body in loops.items():
         if spills := sum(instruction.opcode in ("LDL", "STL") for instruction in body):
             yield f"{spills} spills in the loop of {product}"
+        if (moves := sum(instruction.opcode == "R2UR" for instruction in body)) > _MOST_MOVES:
+            yield f"{moves} moves to uniform registers in the loop of {product}"
     for access in accesses_before_the_wait(code):
         yield f"before the wait for the previous kernel: {access}"
     # The combine may read its two notes early: see `note_groups`.

@@ -27,9 +27,13 @@ from devtools.emulator import emulate  # noqa: E402
 from mla_decode.core.device import KNOWN_DEVICES, Device  # noqa: E402
 from mla_decode.formats.layout import describe_cache  # noqa: E402
 from mla_decode.kernels.cache_write import describe_write  # noqa: E402
+from mla_decode.kernels.hopper import compiler  # noqa: E402
 from mla_decode.kernels.hopper.choice import COMPUTE_BOUND  # noqa: E402
 from mla_decode.runtime import dispatch  # noqa: E402
 from tests.support.cases import DEVICE, GPU  # noqa: E402
+
+if SANITIZER := os.environ.get("SANITIZER"):  # .ci/gpu sets it; see sanitizer.cuh
+    compiler._OPTIONS += f"-DSANITIZER={SANITIZER.upper()}", "-lineinfo"
 
 _OWN_KERNELS = {"sm_90": ["hopper", "hopper-wide"], "gfx950": ["gfx950"]}
 KERNELS = ["portable"] * (EMULATED_ARCH != "sm_90") + _OWN_KERNELS.get(

@@ -7,6 +7,7 @@
 #include "builtins.h"
 
 #include "arguments.cuh"
+#include "sanitizer.cuh"
 
 #define DEVICE inline
 #define UNROLL
@@ -65,7 +66,7 @@ inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_begin() {}
 inline void publish_mbarriers() {}
 inline void fence_async_proxy() {}
-inline u64 eviction_policy(bool) { return 0; }
+inline u64 eviction_policy(Eviction) { return 0; }
 inline u32 copy_target(u32 address) { return address; }
 inline void prefetch_line_if(bool wanted, const void* address) {
   if (wanted) check_inside(address, 1);

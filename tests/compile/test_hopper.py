@@ -6,7 +6,7 @@ import torch
 from devtools.offline import example_problem
 from devtools.sass import find_faults
 from mla_decode.kernels.hopper import compiler
-from mla_decode.kernels.hopper.choice import COMPUTE_BOUND, TILINGS
+from mla_decode.kernels.hopper.choice import COMPUTE_BOUND, PREFILL, TILINGS
 from mla_decode.kernels.hopper.plan import LaunchPlan
 from mla_decode.kernels.interface import Config
 
@@ -39,15 +39,16 @@ def _source(kv_format, addressing, keywords, tiling, alone=False):
     [
         pytest.param(call, tiling, id=f"{call[0]}-{call[1]}-{'-'.join(map(str, tiling[:4]))}")
         for call in CALLS
-        for tiling in TILINGS[call[0]]
+        for tiling in TILINGS[call[0]][:2]
     ],
 )
 def test_no_spill_no_serialized_product_and_no_early_access(call, tiling):
     assert [*find_faults(_source(*call, tiling))] == []
 
 
-def test_sparse_prefills_kernel():
-    source = _source("bf16", "topk", {"heads": 128}, COMPUTE_BOUND)
+@pytest.mark.parametrize(("heads", "tiling"), [(16, PREFILL), (128, COMPUTE_BOUND)])
+def test_sparse_prefills_kernels(heads, tiling):
+    source = _source("bf16", "topk", {"heads": heads}, tiling)
     header = source.variant_header.replace("has_max_scores = false", "has_max_scores = true")
     assert header != source.variant_header
     assert [*find_faults(source._replace(variant_header=header))] == []
@@ -66,6 +67,7 @@ def test_the_leaderboards_kernels(kv_format):
         ("combine.cuh", "    wait();", "", "before the combine's wait"),
         ("compute_bound.cu", "    wgmma_wait<0>();\n    pin_registers(scores);", "", "serialized"),
         ("compute_bound.cu", "SWAPS_STEPS = HELD_STEPS == 32", "SWAPS_STEPS = false", "spills"),
+        ("ptx.cuh", "return __shfl_sync(ALL_LANES, value, 0);", "return value;", "to uniform"),
     ],
 )
 def test_planted_faults_are_found(monkeypatch, name, old, new, fault):

@@ -61,15 +61,15 @@ def on_engine(engine, monkeypatch):
 
 
 @pytest.mark.also_emulated("hopper", "gfx950")
-@pytest.mark.parametrize("partitions", [1, 4])
-def test_the_largest_score_is_found_wherever_it_lies(on_engine, partitions):
+@pytest.mark.parametrize(("heads", "partitions"), [(20, 1), (20, 4), (16, 4)])
+def test_the_largest_score_is_found_wherever_it_lies(on_engine, heads, partitions):
     """Each head's peak is at another position, and too low to raise a lazy row max."""
-    arguments = prefill_call(tokens=3, heads=20, topk=200)
+    arguments = prefill_call(tokens=3, heads=heads, topk=200)
     q, kv, indices = arguments["q"], arguments["kv"], arguments["indices"]
     kv.nan_to_num_()
     kv[:20] = normal(20, 1, 576, seed=9)
     indices[0::2, 0, 9::10] = ints(range(20))
-    q[0::2] = q[0::2] / 6 + kv[:20, 0] / 5
+    q[0::2] = q[0::2] / 6 + kv[:heads, 0] / 5
     on_engine.force(partitions=partitions)
     assert_all_three_exact(flash_mla_sparse_fwd(**arguments), **arguments)
 

@@ -63,6 +63,14 @@ def test_pages(backend, keys, q, heads, q_len, page_size):
     assert_right(case, backend=backend)
 
 
+@pytest.mark.parametrize(("heads", "q_len"), [(64, 1), (20, 2), (64, 4), (32, 7)])
+def test_hoppers_order_of_heads_and_tokens(pretend, heads, q_len):
+    if DEVICE.type == "cpu":
+        pretend("sm_90")
+    scoring._prepare.cache_clear()
+    assert_right(paged_case([70, 9], heads=heads, q_len=q_len), backend="triton")
+
+
 @pytest.mark.parametrize(("keys", "page_size"), [("fp8", None), ("bf16", None), ("fp8", 64)])
 def test_spans(backend, keys, page_size):
     spans = [(3, 70), (3, 71), (9, 9), (130, 200), (50, 20), (0, 1), (191, 193), (64, 128), (5, 6)]

@@ -7,7 +7,7 @@ import mla_decode as mla
 from mla_decode.core.device import describe_device
 from mla_decode.formats.catalog import format_named
 from mla_decode.kernels.interface import Tiling
-from tests.support.cases import DEVICE, GPU, Case, assert_exact, ints, make_cache, normal
+from tests.support.cases import DEVICE, GPU, Case, assert_exact, ints, make_cache, make_case, normal
 from tests.support.selections import selection, sparse_case
 
 pytestmark = pytest.mark.parametrize("kernel", ["portable"], indirect=True)
@@ -75,3 +75,10 @@ def test_a_tiling_of_many_rows(kernel, pretend, kv_format):
         pretend("gfx942")
     case = sparse_case(kv_format, (1, 40), heads=56)
     assert_exact(kernel(case, max_sms=1), case)
+
+
+def test_v32s_fewer_partial_sums_on_nvidia(kernel, pretend):
+    _pretend_in_the_interpreter(pretend, "sm_90")
+    case = make_case([150, 3], "v3.2", "indices", q_gain=3)
+    kernel.force(partitions=1)
+    assert_exact(kernel(case), case)

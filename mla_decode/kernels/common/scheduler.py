@@ -207,8 +207,11 @@ def find_range(
     partition, partitions = place.partition, place.partitions
     steps = tl.maximum(used, partitions * S.upkeep_steps)  # a shorter range would not pay its way
     each, spare = steps // partitions, steps % partitions  # so that no product can overflow
-    start = tl.minimum(partition * each + partition * spare // partitions, used)
-    stop = tl.minimum((partition + 1) * each + (partition + 1) * spare // partitions, used)
+    start = partition * each + partition * spare // partitions
+    stop = (partition + 1) * each + (partition + 1) * spare // partitions
+    if S.upkeep_steps > 1:  # an item's first and last splits then pay for its upkeep alike
+        start, stop = tl.maximum(start - S.upkeep_steps // 2, 0), stop - S.upkeep_steps // 2
+    start, stop = tl.minimum(start, used), tl.minimum(stop, used)
 
     sequence, sequence_step = _skip_finished(ends, start, 0, 0)
     scanned = partition * 0 + near.shape[0]
@@ -290,7 +293,7 @@ def _partition_at(step: tl.tensor, steps: tl.tensor, place: Place) -> tl.tensor:
 @triton.jit
 def find_group(split: Split, steps: tl.tensor, place: Place, S: tl.constexpr) -> SplitGroup:
     """The partitions that share this split's item, on a line of so many steps."""
-    first = _partition_at(split.item_start, steps, place)
-    count = _partition_at(split.item_stop - 1, steps, place) - first + 1
+    first = _partition_at(split.item_start + S.upkeep_steps // 2, steps, place)
+    count = _partition_at(split.item_stop - 1 + S.upkeep_steps // 2, steps, place) - first + 1
     count = tl.where((split.rows > 0) & S.split, count, 1)
     return SplitGroup(split.first_row, split.rows, first, count)

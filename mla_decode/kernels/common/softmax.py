@@ -67,9 +67,14 @@ def update_softmax(
 ) -> tuple:
     """One tile's weights, the factor that rescales all earlier ones, and the new state.
 
-    `sums` has the shape of `scores`: adding it up across threads can wait until the loop ends.
+    Adding `sums` up across threads can wait until the loop ends. It has the shape of `scores`, or
+    on NVIDIA fewer columns: one for each thread that holds a part of a row.
     """
     new_max = tl.maximum(row_max, tl.max(scores, TOKENS))
     rescale = tl.expand_dims(tl.exp2(row_max - new_max), TOKENS)
     weights = tl.exp2(scores - tl.expand_dims(new_max, TOKENS))
-    return weights, rescale, new_max, sums * rescale + weights
+    added = weights
+    if sums.shape[1] < scores.shape[1]:  # a thread holds pairs of columns
+        runs: tl.constexpr = scores.shape[1] // (2 * sums.shape[1])
+        added = tl.sum(tl.sum(weights.reshape(sums.shape[0], runs, sums.shape[1], 2), 3), 1)
+    return weights, rescale, new_max, sums * rescale + added

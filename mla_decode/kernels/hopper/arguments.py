@@ -1,5 +1,6 @@
 """A call as the kernels see it: `Variant` and `Arguments` of cuda/arguments.cuh."""
 
+import enum
 import functools
 import struct
 from typing import Any, NamedTuple
@@ -11,15 +12,15 @@ from ...formats.layout import CacheLayout
 from ...problem.call import Factors, Operands
 from ...problem.describe import Problem, SourceSizes, Variant
 from ..interface import Tiling
-from .choice import has_equal_lengths, upkeep_steps
+from .choice import COMPUTE_BOUND, has_equal_lengths, rereads_keys, upkeep_steps
 
 _TYPES = {
     None: "ABSENT", torch.int32: "INT32", torch.int64: "INT64", torch.bfloat16: "BF16",
     torch.float16: "FP16", torch.float32: "FP32",
 }  # fmt: skip
-# Below this many bytes, a call gains from having its tiles displace each other in L2, and not what
-# was there before. From 300 MB up that costs 2 to 6%.
-_EVICT_FIRST_BYTES = 200e6
+# A call gains from having its tiles displace each other in L2, and not its partials. But with more
+# rows, other programs may come for a tile much later. With more bytes, a dirty L2 makes it a loss.
+_EVICT_FIRST_ROWS, _EVICT_FIRST_BYTES = 256, 400e6
 _PREFETCH_BYTES = 32 * 1024  # for each program, before it knows its schedule
 
 # `Arguments`: pointers and scales, between which the fields that never change lie as bytes.
@@ -104,6 +105,22 @@ class Grid(NamedTuple):
         return self.partitions * self.q_blocks
 
 
+class Eviction(enum.IntEnum):
+    NORMAL, FIRST, LAST = range(3)
+
+
+def choose_eviction(problem: Problem, tiling: Tiling) -> Eviction:
+    shape = problem.shape
+    if rereads_keys(problem):
+        return Eviction.LAST
+    if shape.rows > (_EVICT_FIRST_ROWS if tiling == COMPUTE_BOUND else tiling.block_m):
+        return Eviction.NORMAL
+    size = shape.batch * shape.kv_len * problem.variant.kv.format.token_bytes
+    # An engine's table is far wider than its lengths, so it says nothing of the call's size.
+    is_large = shape.addressing in ("contiguous", "topk") and size > _EVICT_FIRST_BYTES
+    return Eviction.NORMAL if is_large else Eviction.FIRST
+
+
 def _pack_sizes(problem: Problem, tiling: Tiling, grid: Grid) -> bytes:
     """The fields from `empty_lse` on."""
     shape, variant = problem.shape, problem.variant
@@ -116,9 +133,6 @@ def _pack_sizes(problem: Problem, tiling: Tiling, grid: Grid) -> bytes:
     equal_length = shape.kv_len if is_small and is_equal else 0
     is_flat = kv.page_size == 1 and kv.strides[0] == kv.format.row_bytes
     equal_share = tokens // grid.partitions if even and is_flat else 0
-    if shape.addressing in ("paged", "indices"):  # the table may be far wider than the lengths
-        tokens = min(tokens, problem.kv.slots)
-    evict_first = grid.q_blocks == 1 and tokens * kv.format.token_bytes < _EVICT_FIRST_BYTES
     prefetch_slots = min(equal_share, _PREFETCH_BYTES // kv.format.row_bytes)
     flash_tokens = problem.options.flash_lse_tokens
     rank, ranks, block = variant.shard or (0, 1, 1)
@@ -129,7 +143,7 @@ def _pack_sizes(problem: Problem, tiling: Tiling, grid: Grid) -> bytes:
         *_divisor(grid.partitions), *_divisor(grid.q_blocks),
         *_divisor(grid.q_blocks * tiling.block_m), 0 if even else upkeep_steps(tiling, shape.batch),
         grid.whole_items, *_divisor(ranks * block), rank * block, block,
-        evict_first, equal_length, equal_share, prefetch_slots,
+        choose_eviction(problem, tiling), equal_length, equal_share, prefetch_slots,
     )  # fmt: skip
 
 
@@ -149,14 +163,18 @@ class ArgumentPacker:
         self._rope = struct.pack("2q", *(2 * stride for stride in problem.rope_strides))
         self._out = struct.pack("2q", *(out_size * stride for stride in problem.out_strides))
         self._sizes = _pack_sizes(problem, tiling, grid)
+        self._present = [at for at, dtype in enumerate(variant.dtypes[:-1]) if dtype is not None]
 
     def __call__(
         self, operands: Operands, factors: Factors, out: int, lse: int, scratch: int
     ) -> bytes:
+        addresses = [0] * (len(operands) - 1)  # of all but `out`. Most are absent.
+        for at in self._present:
+            addresses[at] = operands[at].data_ptr()
         (
             q, kv, kv_scale, kv_extents, kv_indices, qo_indptr, q_rope, q_scale,
             extra, extra_scale, extra_extents, extra_indices, total_lengths, sink, max_scores,
-        ) = [0 if tensor is None else tensor.data_ptr() for tensor in operands[:-1]]  # fmt: skip
+        ) = addresses  # fmt: skip
         kv_start, extra_start = self._scale_starts  # of scales that lie behind a page's rows
         return _ARGUMENTS.pack(
             kv, kv + kv_start if kv_start else kv_scale, kv_extents, kv_indices, self._kv,

@@ -19,9 +19,15 @@ _STAGES = {
     "bf16": 2, "fp16": 2, "fp8": 3, "v3.2": 3, "v3.2-no-rope": 3, "v4": 3, "v4.1-fp8": 3,
     "v4.1-fp4": 6,
 }  # fmt: skip
-TILINGS = {name: (Tiling(16, 16, 12, stages), COMPUTE_BOUND) for name, stages in _STAGES.items()}
+TILINGS: dict[str, tuple[Tiling, ...]] = {
+    name: (Tiling(16, 16, 12, stages), COMPUTE_BOUND) for name, stages in _STAGES.items()
+}
 MXFP4 = Tiling(64, 16, 12, 3)
 TILINGS["mxfp4"] = MXFP4, COMPUTE_BOUND
+# A sparse prefill's keys come from L2, which can keep a third stage busy.
+PREFILL = Tiling(16, 16, 12, 3)
+for _name in "bf16", "fp16":
+    TILINGS[_name] += (PREFILL,)
 
 # By `block_m`: for an SM to compute a token of a 16-bit cache, of plain fp8, and with block scales.
 _TOKEN_TIMES = {16: (0.016, 0.02, 0.023), 64: (0.025, 0.028, 0.033)}
@@ -29,6 +35,7 @@ _MXFP4_TOKEN_TIME = 0.018  # in its own kernel
 _SPLIT_TIMES = {16: 2.5, 64: 4.5}  # to take in Q and store a result
 _START = 3.0  # from the launch to the first tile
 _COMBINE = 2.5  # beyond its bytes
+_CREW, _MOST_SPLITS_IN_A_WARP = 0.7, 32  # beyond those, the combine's warps must exchange sums
 _MEMORY_BYTES = 3.05e6  # in a microsecond, by all SMs together
 _SM_BYTES = 4.4e4  # by one
 _PARTIAL_BYTES = 1.8e6  # written, then read and combined
@@ -49,6 +56,7 @@ class Work(NamedTuple):
     length: int  # the most that the mean can be
     may_be_less: bool
     may_differ: bool
+    from_l2: bool  # whether most keys come from there
     sms: int
 
 
@@ -58,6 +66,13 @@ def has_equal_lengths(problem: Problem) -> bool:
     if problem.shape.addressing == "topk":
         return dtypes.kv_extents is None and dtypes.extra_extents is None
     return problem.options.equal_length is not None
+
+
+def rereads_keys(problem: Problem) -> bool:
+    """Whether each key is selected several times over, as in a sparse prefill."""
+    shape = problem.shape
+    slots = problem.kv.slots + (problem.extra.slots if problem.extra else 0)
+    return shape.addressing == "topk" and shape.batch * shape.kv_len > 4 * slots
 
 
 def _work_of(problem: Problem) -> Work:
@@ -70,6 +85,7 @@ def _work_of(problem: Problem) -> Work:
         length=-(-shape.kv_len >> spare) << spare or 1,
         may_be_less=shape.addressing in ("paged", "indices"),
         may_differ=not has_equal_lengths(problem),
+        from_l2=rereads_keys(problem),
         sms=usable_sms(problem),
     )
 
@@ -93,7 +109,7 @@ def _microseconds(kv: CacheFormat, work: Work, choice: Choice, equal: bool) -> f
     token_time = _MXFP4_TOKEN_TIME if tiling == MXFP4 else _TOKEN_TIMES[tiling.block_m][kind]
     token_time = max(token_time, kv.token_bytes / _SM_BYTES)
     on_one_sm = token_time * tiling.block_n * -(-tiles // partitions)
-    on_all = tiles * tiling.block_n * kv.token_bytes / _MEMORY_BYTES
+    on_all = 0 if work.from_l2 else tiles * tiling.block_n * kv.token_bytes / _MEMORY_BYTES
     time = _START + (on_one_sm**6 + on_all**6) ** (1 / 6)  # the larger, or more if they are close
     aligned = equal and (items % partitions == 0 or partitions % items == 0)
     time += (-(-items // partitions) + (not aligned)) * _SPLIT_TIMES[tiling.block_m]
@@ -101,6 +117,7 @@ def _microseconds(kv: CacheFormat, work: Work, choice: Choice, equal: bool) -> f
         partials = partitions + min(items, partitions) * (not aligned)
         rows = min(work.rows, q_blocks * tiling.block_m)
         time += _COMBINE + partials * rows * 1024 / _PARTIAL_BYTES
+        time += _CREW * (partitions > _MOST_SPLITS_IN_A_WARP * items)
     return time
 
 
@@ -125,6 +142,7 @@ def _partition_counts(work: Work, tiling: Tiling) -> Iterator[int]:
     yield most
     if not work.may_differ:  # lengths tend to be powers of two, which these divide evenly
         yield 1 << most.bit_length() - 1
+    yield min(most, _MOST_SPLITS_IN_A_WARP * work.batch)
     if work.batch <= most:
         yield from (most // work.batch * work.batch, work.batch)
     else:
@@ -138,11 +156,10 @@ def _cheapest(kv: CacheFormat, work: Work, tilings: tuple[Tiling, ...]) -> Choic
 
 
 def _default_tilings(variant: Variant, rows: int) -> tuple[Tiling, ...]:
-    if variant.dtypes.max_scores is not None:
-        # In a sparse prefill most keys come from L2, and this kernel gathers those faster.
-        return (COMPUTE_BOUND,)
+    if variant.dtypes.max_scores is not None:  # only a sparse prefill asks for them
+        return (COMPUTE_BOUND if rows > 16 else PREFILL,)
     tilings = TILINGS[variant.kv.format.name]
-    return tilings if rows > 16 else tilings[:1]
+    return tilings[:2] if rows > 16 else tilings[:1]
 
 
 def contending_tilings(problem: Problem) -> tuple[Tiling, ...]:
@@ -152,7 +169,9 @@ def contending_tilings(problem: Problem) -> tuple[Tiling, ...]:
         return _default_tilings(variant, shape.rows)
     # A row's bits depend on the tiling, so here only the model may decide it.
     sms = variant.device.sms
-    typical = Work(shape.heads, sms, 4096, may_be_less=False, may_differ=False, sms=sms)
+    typical = Work(
+        shape.heads, sms, 4096, may_be_less=False, may_differ=False, from_l2=False, sms=sms
+    )
     return (_cheapest(variant.kv.format, typical, _default_tilings(variant, shape.heads)).tiling,)
 
 

@@ -17,16 +17,19 @@ import triton.language as tl
 
 from ...formats.index import INDEX_WIDTH
 from ..common.softmax import normalizer
-from ..portable.loaders import code_type, widen_fp8
+from ..portable.loaders import code_type, opaque, widen_fp8
 from ..portable.packed import upper_codes_as_fp16
 from ..triton_compat import INTERPRETED
 
-GROUP_ITEMS = 128
+GROUP_ITEMS, MOST_GROUP_PROGRAMS = 128, 0xFFF  # `_find_turn` packs these in 31 bits
 _GROUP, _WIDTH = tl.constexpr(GROUP_ITEMS), tl.constexpr(INDEX_WIDTH)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _NOWHERE = tl.constexpr(2**30)  # no position is larger
 _AWAIT_LAST_KERNEL = tl.constexpr(
     "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+)
+_PREFETCH_IF = tl.constexpr(
+    "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
 )
 _STORE_IF = tl.constexpr(
     "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; mov.b32 $0, 0; }"
@@ -152,10 +155,8 @@ def _find_turn(bounds: ScoreBounds, all_items: tl.tensor, S: tl.constexpr) -> tu
     turn = tl.program_id(0) - first_program
     mine = (turn >= 0) & (turn < turns)
     # The three numbers go through one reduction, as each would take two barriers.
-    packed = places.to(tl.int64) << 48 | turn.to(tl.int64) << 24 | turns
-    found = tl.sum(tl.where(mine, packed, 0), 0)
-    item = (found >> 48).to(tl.int32) * groups + group
-    return item, (found >> 24 & 0xFFFFFF).to(tl.int32), (found & 0xFFFFFF).to(tl.int32)
+    found = tl.sum(tl.where(mine, places << 24 | turn << 12 | turns, 0), 0)
+    return (found >> 24) * groups + group, found >> 12 & 0xFFF, found & 0xFFF
 
 
 @triton.jit
@@ -166,11 +167,7 @@ def _pointers_to(base: tl.tensor, ENCODING: tl.constexpr, S: tl.constexpr) -> tl
 @triton.jit
 def _pinned(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Opaque, or on NVIDIA Triton would widen fp8 behind shared memory, again in each warp."""
-    if S.nvidia:
-        values = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [values], tl.float16, is_pure=False, pack=2
-        )
-    return values
+    return opaque(values) if S.nvidia else values
 
 
 @triton.jit
@@ -232,10 +229,10 @@ def _load_all_queries(
 
 
 @triton.jit
-def _load_keys(
+def _find_keys(
     keys: ScoreKeys, sequence: tl.tensor, first: tl.tensor, capacity: tl.tensor, S: tl.constexpr
 ) -> tuple:
-    """A tile's (block_n, 128) keys, their scales, and which of them lie in the cache."""
+    """The page of each of a tile's keys, its offset there, and whether it lies in the cache."""
     page_size = S.page_size if S.page_size > 0 else keys.page_size
     if S.page_size >= S.block_n:  # one page holds the tile
         page, offsets = first // page_size, tl.arange(0, S.block_n)
@@ -249,8 +246,35 @@ def _load_keys(
         page = tl.load(row + page, page * page_size < capacity, -1)
     present = (page >= 0) & (page < keys.pages)
     # An absent key reads the first page instead, so that no load needs a mask.
-    page, offsets = tl.where(present, page, 0).to(tl.int64), offsets.to(tl.int64)
+    return tl.where(present, page, 0).to(tl.int64), offsets.to(tl.int64), present
 
+
+@triton.jit
+def _scale_pointers(
+    keys: ScoreKeys, page: tl.tensor, offsets: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    page_stride = S.scale_token_stride if S.page_size == 1 else keys.scale_page_stride
+    first_scale = keys.scales.to(tl.pointer_type(tl.float32), bitcast=True) + keys.scale_start // 4
+    return first_scale + page * (page_stride // 4) + offsets * (S.scale_token_stride // 4)
+
+
+@triton.jit
+def _prefetch_keys(
+    keys: ScoreKeys, page: tl.tensor, offsets: tl.tensor, present: tl.tensor, S: tl.constexpr
+) -> None:
+    """Asks L2 for the start of each key, and for its scale."""
+    page_stride = S.token_stride if S.page_size == 1 else keys.page_stride
+    lines = (keys.data.to(tl.int64) + page * page_stride + offsets * S.token_stride,)
+    if S.scale_token_stride > 0:
+        lines += (_scale_pointers(keys, page, offsets, S).to(tl.int64),)
+    for at in tl.static_range(len(lines)):
+        operands = lines[at], present.to(tl.int32)
+        tl.inline_asm_elementwise(_PREFETCH_IF, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _load_keys(keys: ScoreKeys, page: tl.tensor, offsets: tl.tensor, S: tl.constexpr) -> tuple:
+    """A tile's (block_n, 128) keys, and their scales."""
     data = _pointers_to(keys.data, S.encoding, S)
     if S.encoding == "e4m3" and data.dtype.element_ty == tl.uint8:  # the target has no conversion
         data = data.to(tl.pointer_type(tl.uint32), bitcast=True)
@@ -269,17 +293,12 @@ def _load_keys(
         codes = _widen_words(codes, S)
     scales = tl.full([S.block_n], 1.0, tl.float32)
     if S.scale_token_stride > 0:
-        page_stride = S.scale_token_stride if S.page_size == 1 else keys.scale_page_stride
-        first_scale = keys.scales.to(tl.pointer_type(tl.float32), bitcast=True)
-        first_scale += keys.scale_start // 4
-        scales = tl.load(
-            first_scale + page * (page_stride // 4) + offsets * (S.scale_token_stride // 4)
-        )
+        scales = tl.load(_scale_pointers(keys, page, offsets, S))
         if S.scale_encoding == "e8m0":
             exponents = scales.to(tl.int32, bitcast=True) & 0xFF
             bits = tl.where(exponents == 255, 0x7FC00000, tl.maximum(exponents << 23, 1 << 22))
             scales = bits.to(tl.float32, bitcast=True)
-    return _as_operand(codes, S.encoding, S), scales, present.broadcast_to(S.block_n)
+    return _as_operand(codes, S.encoding, S), scales
 
 
 @triton.jit
@@ -341,16 +360,25 @@ def scoring_kernel(
     tokens = tl.arange(0, S.block_tokens)[None, :]
     start, stop, origin = _seen_positions(bounds, sequence, first_token + tokens)
     out_rows = out + (first_row + tokens).to(tl.int64) * out_stride - origin
+    # Triton would wait for Q, then for the first page's number, and only then ask for its keys.
+    PREFETCHES: tl.constexpr = S.nvidia and keys.table is not None
+    if PREFETCHES:
+        searched = tl.where(rows > 0, bounds.capacity, 0)
+        first_keys = _find_keys(keys, sequence, turn * S.block_n, searched, S)
     loaded = _load_all_queries(queries, first_row, rows, 0, S)
+    if PREFETCHES:
+        _prefetch_keys(keys, *first_keys, S)
     stop_tile = tl.where(turns > 0, stop_tile, 0)
     for tile in tl.range(first_tile + turn, stop_tile, tl.maximum(turns, 1), num_stages=S.stages):
         first = tile * S.block_n
-        codes, scales, present = _load_keys(keys, sequence, first, bounds.capacity, S)
+        page, offsets, present = _find_keys(keys, sequence, first, bounds.capacity, S)
+        codes, scales = _load_keys(keys, page, offsets, S)
         scores = _score_tile(codes, loaded, S)
         if S.heads > S.block_heads:  # more than any model has, so these are loaded each time
             for first_head in range(S.block_heads, S.heads, S.block_heads):
                 more = _load_all_queries(queries, first_row, rows, first_head, S)
                 scores += _score_tile(codes, more, S)
+        present = present.broadcast_to(S.block_n)
         scores = tl.where(present[:, None], scores * scales[:, None], float("-inf"))
         positions = first + tl.arange(0, S.block_n)[:, None]
         seen = positions < stop

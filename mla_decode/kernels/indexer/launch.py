@@ -17,7 +17,15 @@ from ..triton_compat import (
     Pointer,
     addressing_for,
 )
-from .kernel import GROUP_ITEMS, ScoreBounds, ScoreKeys, ScoreQueries, ScoreSpec, scoring_kernel
+from .kernel import (
+    GROUP_ITEMS,
+    MOST_GROUP_PROGRAMS,
+    ScoreBounds,
+    ScoreKeys,
+    ScoreQueries,
+    ScoreSpec,
+    scoring_kernel,
+)
 from .tilings import ScoreTiling, choose_tiling
 
 _ENCODINGS = {dtype: encoding for encoding, dtype in TORCH_DTYPES.items()}
@@ -109,7 +117,7 @@ def _grid(problem: ScoreProblem, device: Device, tiling: ScoreTiling) -> tuple[i
     items = problem.sequences * -(-problem.q_len // tiling.block_tokens)
     wave, groups = device.sms * tiling.programs_per_sm, -(-items // GROUP_ITEMS)
     programs = min(-(-2 * items // wave) * wave, items * -(-problem.capacity // tiling.block_n))
-    return max(programs // groups, -(-items // groups)), groups, 1
+    return max(min(programs // groups, MOST_GROUP_PROGRAMS), -(-items // groups)), groups, 1
 
 
 class ScoreLaunch:

@@ -31,13 +31,13 @@ from ..common.two_launches import leave_notes
 from .loaders import load_tile
 from .packed import fetch_tile, load_factors
 from .panels import count_value_panels, is_packed, panel
-from .products import count_planes, load_q, scale_all, token_axis
+from .products import count_planes, count_sums, load_q, scale_all, token_axis
 from .tile import add_values, round_weights, score, score_in_fp8, zeros
 
 
 class SoftmaxState(NamedTuple):
     row_max: tl.tensor  # (rows,)
-    sums: tl.tensor  # shaped like the scores
+    sums: tl.tensor  # as `update_softmax` keeps them
     acc: tuple  # one for each panel of the values
 
 
@@ -153,7 +153,8 @@ def portable_kernel(queries: Queries, batch: Batch, results: Results, S: tl.cons
         acc = ()
         for at in tl.static_range(count_value_panels(S)):
             acc += (zeros(panel(at, S.kv, S).width, S),)
-        state = SoftmaxState(tl.full([S.block_m], LOWEST, tl.float32), zeros(S.block_n, S), acc)
+        sums = zeros(count_sums(S), S)
+        state = SoftmaxState(tl.full([S.block_m], LOWEST, tl.float32), sums, acc)
         state = _attend_span(state, queries, batch.kv, split, first_span(split, S), S.kv, S, False)
         if S.extra is not None:
             span = extra_span(split, S)

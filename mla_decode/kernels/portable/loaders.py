@@ -117,12 +117,16 @@ def _load_values(
 
 
 @triton.jit
+def opaque(values: tl.tensor) -> tl.tensor:
+    """The same 16-bit values, through a line of PTX that Triton cannot see into."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
+
+
+@triton.jit
 def hide_origin(values: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Hides how values were widened, or on NVIDIA Triton would do that behind shared memory."""
     if (C.block > 0 or C.is_packed) and is_nvidia(S.arch) and not WITHOUT_ASSEMBLY:
-        values = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2
-        )
+        values = opaque(values)
     return values
 
 

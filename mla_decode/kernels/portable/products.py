@@ -28,6 +28,14 @@ def token_axis(spec: tl.constexpr) -> int:
 
 
 @triton.constexpr_function
+def count_sums(spec: tl.constexpr) -> int:
+    """Partial sums of a row's weights. On NVIDIA, V3.2's factors leave registers for fewer."""
+    plain = spec.plain
+    is_crowded = plain.arch.startswith("sm_") and plain.kv.latent.scale_encoding == "fp32"
+    return 4 * plain.warps if is_crowded and plain.block_n >= 16 * plain.warps else plain.block_n
+
+
+@triton.constexpr_function
 def count_shares(spec: tl.constexpr) -> int:
     """Into how many parts AMD's waves can divide a panel. A product needs 16 columns."""
     return 4 if is_packed(spec.kv) or is_packed(spec.extra) else spec.plain.warps

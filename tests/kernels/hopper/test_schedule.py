@@ -47,6 +47,18 @@ def _schedule(queries, batch, results, S: tl.constexpr):
             fields += 8
 
 
+def _our_splits(case, tiling, partitions):
+    operands, options, factors = flatten_call(case.q, case.cache, case.addressing, **case.options)
+    plan = LaunchPlan(
+        describe_call(operands, options, factors), Config("hopper", tiling, partitions)
+    )
+    splits = torch.zeros(plan.grid.programs, MOST_SPLITS, FIELDS, dtype=torch.int32)
+    plan.source, plan.combine_grid = plan.source._replace(kernel="schedule"), None
+    files = {"schedule.cu": Path(__file__).with_name("schedule.cu").read_text()}
+    run_plan(plan, operands, factors, splits, None, files)
+    return splits, plan.grid
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
     ("addressing", "tiling"), [("contiguous", 0), ("paged", 0), ("indices", 1)]
@@ -63,16 +75,11 @@ def test_every_program_gets_the_same_splits(pretend, addressing, tiling, seed):
         case.options["qo_indptr"][-2] = 0
     if addressing == "paged":
         case.options["shard"] = RoundRobin(1, 3, ints(lengths) * 3, block=2)
+    ours, grid = _our_splits(case, tiling, draw.choice([5, 11, 24]))
+
     operands, options, factors = flatten_call(case.q, case.cache, case.addressing, **case.options)
-    problem = describe_call(operands, options, factors)
-
-    plan = LaunchPlan(problem, Config("hopper", tiling, draw.choice([5, 11, 24])))
-    ours, theirs = torch.zeros(2, plan.grid.programs, MOST_SPLITS, FIELDS, dtype=torch.int32)
-    plan.source, plan.combine_grid = plan.source._replace(kernel="schedule"), None
-    files = {"schedule.cu": Path(__file__).with_name("schedule.cu").read_text()}
-    run_plan(plan, operands, factors, ours, None, files)
-
-    their_plan = Plan(problem, tiling, plan.grid.partitions)
+    problem, theirs = describe_call(operands, options, factors), torch.zeros_like(ours)
+    their_plan = Plan(problem, tiling, grid.partitions)
     spec = specify(problem.variant, tiling, True)._replace(
         upkeep_steps=upkeep_steps(tiling, problem.shape.batch)
     )
@@ -81,3 +88,11 @@ def test_every_program_gets_the_same_splits(pretend, addressing, tiling, seed):
 
     ours[..., 6:].clamp_(min=0)
     assert theirs.any() and ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize("tiling", TILINGS["bf16"][:2])
+def test_two_partitions_halve_a_sequence_evenly(pretend, tiling):
+    """Even though the host cannot know that these lengths are equal."""
+    pretend("sm_90", 24)
+    splits, _ = _our_splits(make_case([512] * 6, "bf16", "paged", heads=12), tiling, 12)
+    assert splits[:, 0, 2:4].tolist() == [[0, 256], [256, 512]] * 6 and not splits[:, 1:].any()

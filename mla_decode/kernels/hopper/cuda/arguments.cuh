@@ -11,6 +11,9 @@ using i64 = long long;
 enum Encoding { NONE, FP32, BF16, FP16, E4M3, E8M0, E2M1 };
 enum Addressing { CONTIGUOUS, INDICES, PAGED, TOPK };
 
+// When a line leaves L2, beside others that were used as lately.
+enum Eviction { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST };
+
 // A token's bytes. A key is its latent part, then its RoPE part; its first 512 columns are the
 // value.
 struct Format {
@@ -107,7 +110,7 @@ struct Arguments {
   int whole_items;       // whether the partition in whose range an item begins takes all of it
   Divisor shard_period;  // a round-robin deal repeats after this many tokens
   int shard_start, shard_block;  // this rank's part of each period
-  int evict_first;               // whether the cache's lines should be the first to leave L2
+  Eviction eviction;             // of the cache's lines
   int equal_length;              // what the host expects of every sequence; 0 if nothing
   int equal_share;     // if it follows that every partition starts this many slots on; else 0
   int prefetch_slots;  // how many of those to ask for at once

@@ -60,6 +60,7 @@ DEVICE const u8* of_lane(const u8* address, int lane) {
 }
 
 DEVICE bool leads(u32 lanes) { return fresh_thread_index() % lanes == 0; }
+DEVICE bool arrives_for_warp() { return arrives_for(32, fresh_thread_index()); }
 
 // The scorer
 
@@ -175,7 +176,7 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
   Queries q;
   mbarrier_wait(shared_address(&s.filled[ring.stage]), ring.phase);
   q.take(s, shared_address(s.stages[ring.stage]), given.on_scores(args));
-  mbarrier_arrive_if(leads(32), shared_address(&s.scored[ring.stage]));
+  mbarrier_arrive_if(arrives_for_warp(), shared_address(&s.scored[ring.stage]));
   ring.advance();
 
   // A tile's weights are announced only when the next tile's products have been issued. The
@@ -184,7 +185,7 @@ DEVICE void score_split(const Arguments& args, Shared& s, const Split& split, Ri
   u32 unannounced = 0;  // the mbarrier, if there is one
   const auto announce = [&] {
     __syncwarp();
-    mbarrier_arrive_if((unannounced != 0) & leads(32), unannounced);
+    mbarrier_arrive_if((unannounced != 0) & arrives_for_warp(), unannounced);
     unannounced = 0;
   };
   OnlineSoftmax softmax;
@@ -464,7 +465,7 @@ struct Loader {
         NarrowToken<F>(shared_address(s.stages[filled]), flags, thread).widen(s.notes[filled]);
       });
       __syncwarp();
-      mbarrier_arrive_if(leads(32), shared_address(&s.filled[filled]));
+      mbarrier_arrive_if(arrives_for_warp(), shared_address(&s.filled[filled]));
     }
   }
 
@@ -497,7 +498,7 @@ struct Loader {
 
   template <Format F>
   DEVICE void copy_token(u32 token, u32 chunk, const u8* row) {
-    const u64 policy = eviction_policy(args.evict_first);
+    const u64 policy = eviction_policy(args.eviction);
     const bool present = row != nullptr;
     if constexpr (WIDENS) {
       const u32 rows_at = shared_address(s.stages[stage]) + 128 * token;
@@ -538,12 +539,14 @@ struct Loader {
     const u32 thread = fresh_thread_index() - SCORER_THREADS, chunk = thread % 8;
     if (prepared.contents == QUERIES) {
       const Split& split = s.plan[prepared.item];
+      // If the keys should stay in L2, Q makes room for them.
+      const Eviction eviction = args.eviction == EVICT_LAST ? EVICT_FIRST : EVICT_NORMAL;
       sync_named(SUMMER_BARRIER, SUMMER_THREADS);
       NO_UNROLL
       for (int own = 0; own < 2; own++) {
         const int row = own_row(thread, own), from = split.first_row + row;
         copy_row(row, chunk, args.q_latent.at(from), args.q_rope.at(from), row < split.rows,
-                 eviction_policy(false));
+                 eviction_policy(eviction));
       }
     } else {
       const u8* rows[2] = {of_lane(row, own_row(thread, 0) % 8),
@@ -558,7 +561,7 @@ struct Loader {
     __syncwarp();
     const u32 filled = shared_address(&s.filled[stage]);
     mbarrier_arrive_after_copies(filled);
-    mbarrier_arrive_if(!holds_narrow_keys() && thread % 32 == 0, filled);
+    mbarrier_arrive_if(!holds_narrow_keys() && arrives_for(32, thread), filled);
     stage = stage + 1 == V.stages ? 0 : stage + 1;
     advance(thread);
   }
@@ -684,12 +687,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     prefetch_scales(args);
     wait_for_previous_kernel();
     run_summer(args, s, warpgroup - 1);
-  } else {
+  } else {  // ptxas puts this branch first, so the planners' code is the first to be fetched
     if (const u32 stage = SCORER_THREADS - 1 - threadIdx.x; stage < V.stages) {
       // Each summing thread arrives when its copies have, and each summing warp when it has widened
       // them.
-      mbarrier_init(shared_address(&s.filled[stage]), SUMMER_THREADS + SUMMER_THREADS / 32);
-      mbarrier_init(shared_address(&s.scored[stage]), SCORER_THREADS / 32);
+      mbarrier_init(shared_address(&s.filled[stage]),
+                    SUMMER_THREADS + SUMMER_THREADS / 32 * arrivals_of(32));
+      mbarrier_init(shared_address(&s.scored[stage]), SCORER_THREADS / 32 * arrivals_of(32));
     }
     __syncwarp();
     prefetch_lengths(args);

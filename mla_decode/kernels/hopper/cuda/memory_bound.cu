@@ -301,7 +301,7 @@ DEVICE void attend_to_tiles(const Arguments& args, Shared& s, const Role& role, 
       score_tile(s, role, q, at.tile, at.ring, find_span(split, position).source, [] {});
   while (true) {
     sync_named(FIRST_TEAM_BARRIER + role.team, TEAM_THREADS);
-    mbarrier_arrive_if(role.thread % TEAM_THREADS == 0,
+    mbarrier_arrive_if(arrives_for(STAGE_READERS, role.thread),
                        shared_address(&s.rings.emptied[role.team][at.ring.stage]));
     gather_scores(s, role, at.tile++, tile.scores);
     at.ring.advance();

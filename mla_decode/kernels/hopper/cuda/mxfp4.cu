@@ -143,7 +143,7 @@ struct Codes {
   // A fence must come between, so that the loads end before the next copy into the stage begins.
   static DEVICE void release(Rings& rings, const Role& role, u32 tile) {
     __syncwarp();
-    mbarrier_arrive_if(role.lane == 0,
+    mbarrier_arrive_if(arrives_for(STAGE_READERS, role.lane),
                        shared_address(&rings.emptied[role.quarter][ring_after(tile).stage]));
   }
 

@@ -2,6 +2,7 @@
 // Shared memory is named by 32-bit addresses.
 #pragma once
 #include "arguments.cuh"
+#include "sanitizer.cuh"
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -161,11 +162,12 @@ DEVICE void add_release(u32* word, u32 amount) {
 
 // Asynchronous copies from global to shared memory
 
-DEVICE u64 eviction_policy(bool evict_first) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+DEVICE u64 eviction_policy(Eviction eviction) {
+  u64 normal, first, last;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return evict_first ? first : normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(last));
+  return eviction == EVICT_FIRST ? first : eviction == EVICT_LAST ? last : normal;
 }
 
 // The same address. ptxas must not form a copy's target from a register and a uniform register,
@@ -196,6 +198,11 @@ DEVICE void copy_16_if(bool wanted, u32 target, const void* source, bool present
 
 // Writes 4 bytes: the first `read` of them from the source, and then zeros.
 DEVICE void copy_4_if(bool wanted, u32 target, const void* source, u32 read) {
+  if (SANITIZER == MEMCHECK && wanted && read % 4) {  // it would count all four as read
+    for (u32 i = 0; i < 4; i++)
+      shared<u8>(target + i) = i < read ? static_cast<const u8*>(source)[i] : 0;
+    return;
+  }
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4, %3; }" ::
           "r"(u32(wanted)),
@@ -356,8 +363,9 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 // For the operand that begins `offset` bytes into the panel at `address`.
 DEVICE u64 panel_descriptor(u32 address, u32 offset) {
   constexpr u32 NEXT_PANEL = 8192 / 16, NEXT_8_ROWS = 1024 / 16, SWIZZLE_128 = 1;
-  const u32 low = address / 16 + (NEXT_PANEL << 16) + offset / 16;
-  return low | u64(NEXT_8_ROWS | SWIZZLE_128 << 30) << 32;
+  const u32 low = address / 16 + (NEXT_PANEL << 16);
+  // Added to the low word instead, each offset would get a register of its own outside the loop.
+  return (low | u64(NEXT_8_ROWS | SWIZZLE_128 << 30) << 32) + offset / 16;
 }
 
 // Keeps the compiler from moving any use of `d` past this point.

@@ -127,7 +127,12 @@ DEVICE int range_start(const Arguments& args, int steps, int partition) {
   return partition * each + args.partitions.divide(partition * spare);
 }
 
+// Every range begins this much earlier. An item's first and last splits then pay for its upkeep
+// alike, so that two partitions halve it evenly.
+DEVICE int lead_steps(const Arguments& args) { return u32(args.upkeep_steps) / 2; }
+
 DEVICE int partition_at(const Arguments& args, int steps, int step) {
+  step += lead_steps(args);
   // The estimate is within one of the answer, and far cheaper than a division of 64 bits.
   int partition = (step + 1.f) * args.partitions.value * fast_reciprocal(steps) + 0.5f;
   while (range_start(args, steps, partition) > step) partition--;
@@ -272,8 +277,8 @@ DEVICE Range find_range(const Arguments& args, Plan& plan, u32 planner, const Ta
     plan.live = live;
     plan.has_idle_rows = total.busy_tokens != args.total_q;
   }
-  const int start = range_start(args, steps, partition);
-  const int stop = min(range_start(args, steps, partition + 1), total.steps);
+  const int start = max(range_start(args, steps, partition) - lead_steps(args), 0);
+  const int stop = min(range_start(args, steps, partition + 1) - lead_steps(args), total.steps);
   return {start, start < stop ? stop : 0};
 }
 
@@ -281,7 +286,7 @@ DEVICE void clear_plan(Plan& plan, u32 planner) {
   if (planner == 0) {
     plan.first_item = plan.stop_item = plan.ends[CONTINUED].rows = plan.ends[OPENED].rows = 0;
   }
-  __syncwarp();
+  __syncwarp();  // before this warp's other lanes enter any splits
 }
 
 // One warp plans as if the host's expectation of equal lengths held, while the others check it.
@@ -344,6 +349,7 @@ DEVICE Round plan_any_lengths(const Arguments& args, Plan& plan, u32 planner, in
       Tally at = before;
       NO_UNROLL
       for (int s = first_sequence; s < min(first_sequence + each, live); s++) {
+        if (at.steps >= range.stop) break;
         if (each > 1) e = measure(args, s, load_bounds(args, s));
         enter_splits(args, plan, e, at, range, wanted);
         at.steps = add_steps(at.steps, e.steps);

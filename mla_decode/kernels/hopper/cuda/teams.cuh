@@ -18,6 +18,7 @@ constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 // it is four, each quarter of a tile has one.
 constexpr int STAGE_TOKENS = 16, STAGES_PER_TILE = V.block_n / STAGE_TOKENS;
 constexpr int RINGS = STAGES_PER_TILE == 1 ? TEAMS : STAGES_PER_TILE;
+constexpr int STAGE_READERS = TEAM_THREADS / STAGES_PER_TILE;
 constexpr int PRODUCERS_PER_RING = PRODUCER_WARPS / RINGS;
 static_assert(PRODUCERS_PER_RING <= V.stages,
               "or a warp could mistake an earlier turn of the ring for its own");
@@ -65,7 +66,7 @@ DEVICE void fill_stage(const Arguments& args, Rings& rings, const Span& span, En
   __syncwarp();
   if (lane < STAGE_TOKENS && begins_copy) {
     copy_bulk(shared_address(stage.rows) + token * F.row_bytes, row, tokens * F.row_bytes, filled,
-              eviction_policy(args.evict_first));
+              eviction_policy(args.eviction));
   }
   if constexpr (SCALES_APART) {
     const u8* scales = scale_address(source, at);
@@ -81,7 +82,7 @@ DEVICE void fill_stage(const Arguments& args, Rings& rings, const Span& span, En
   }
   if (lane == 0) stage.present = present;
   __syncwarp();
-  mbarrier_arrive_if(lane == 0, filled);
+  mbarrier_arrive_if(arrives_for(32, lane), filled);
 }
 
 // A ring's producing warps take its stages in turn, so that each has time to look up its tokens.
@@ -133,13 +134,14 @@ DEVICE void prefetch_queries(const Arguments& args, int first_row, int rows) {
   prefetch_line_if(V.kv.rope != NONE && offset < 128, args.q_rope.at(first_row + row) + offset);
 }
 
-// If the host expects equal lengths, memory can get to work before the schedule is known.
+// Memory can get to work before the schedule is known, on what equal lengths would need first.
+// Other lengths need the same rows of Q, though in other programs.
 DEVICE void prefetch_expected_start(const Arguments& args) {
-  if (args.equal_length == 0) return;
+  if (V.qo_indptr != ABSENT && args.equal_length == 0) return;
   const int partition = find_place(args).partition, rows = args.q_len * V.heads;
   prefetch_queries(args, args.partitions.divide(partition * args.batch) * rows,
                    min(rows, V.block_m));
-  if (V.addressing != CONTIGUOUS || args.prefetch_slots == 0) return;
+  if (V.addressing != CONTIGUOUS || args.equal_length == 0 || args.prefetch_slots == 0) return;
   const Source& kv = args.sources[0];
   const i64 slot = i64(partition) * args.equal_share;
   if constexpr (V.kv.scale_bytes > 0) {
@@ -149,7 +151,7 @@ DEVICE void prefetch_expected_start(const Arguments& args) {
   }
   if (threadIdx.x == 0) {
     prefetch_bytes(kv.data + slot * V.kv.row_bytes, args.prefetch_slots * V.kv.row_bytes,
-                   eviction_policy(args.evict_first));
+                   eviction_policy(args.eviction));
   }
 }
 
@@ -184,11 +186,11 @@ DEVICE void run_program(const Arguments& args, Rings& rings, Plan& plan, Combine
     wait_for_previous_kernel();
     run_consumer(args, plan, attend_to_split);
     combine_after_grid_barrier(args, exchange);
-  } else {
+  } else {  // ptxas puts this branch first, so the planners' code is the first to be fetched
     shrink_registers<PRODUCER_REGISTERS>();
     if (const u32 stage = THREADS - 1 - threadIdx.x; stage < RINGS * V.stages) {
-      mbarrier_init(shared_address(rings.filled) + 8 * stage, 1 + 32 * SCALES_APART);
-      mbarrier_init(shared_address(rings.emptied) + 8 * stage, 1);
+      mbarrier_init(shared_address(rings.filled) + 8 * stage, arrivals_of(32) + 32 * SCALES_APART);
+      mbarrier_init(shared_address(rings.emptied) + 8 * stage, arrivals_of(STAGE_READERS));
       publish_mbarriers();
     }
     __syncwarp();
