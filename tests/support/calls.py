@@ -287,7 +287,9 @@ class Call:
         """Hopper's compute-bound kernel rounds each code times such a scale to fp16, by 2^-11."""
         form, batch = self.form, self.batch
         rounds = engine.name == "hopper" and form.other_scales and form.kv_format.startswith("v3.2")
-        return rounds * 2.0**-10 * (2 * batch.spread + (batch.pattern[1] if batch.pattern else 0))
+        # Blocks of unequal sizes leave the scores' spread, but make some keys twice as long.
+        terms = (4 if batch.block_powers else 2) * batch.spread
+        return rounds * 2.0**-10 * (terms + (batch.pattern[1] if batch.pattern else 0))
 
     def check(self, engine):
         """Runs it, and compares each row with float64's."""

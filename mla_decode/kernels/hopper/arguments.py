@@ -115,9 +115,10 @@ def choose_eviction(problem: Problem, tiling: Tiling) -> Eviction:
         return Eviction.LAST
     if shape.rows > (_EVICT_FIRST_ROWS if tiling == COMPUTE_BOUND else tiling.block_m):
         return Eviction.NORMAL
-    size = shape.batch * shape.kv_len * problem.variant.kv.format.token_bytes
-    # An engine's table is far wider than its lengths, so it says nothing of the call's size.
-    is_large = shape.addressing in ("contiguous", "topk") and size > _EVICT_FIRST_BYTES
+    tokens, slots = shape.batch * shape.kv_len, problem.kv.slots
+    # An engine's table is far wider than its lengths. One that about covers its cache is not.
+    is_known = shape.addressing in ("contiguous", "topk") or slots <= 2 * tokens <= 2 * slots
+    is_large = is_known and tokens * problem.variant.kv.format.token_bytes > _EVICT_FIRST_BYTES
     return Eviction.NORMAL if is_large else Eviction.FIRST
 
 

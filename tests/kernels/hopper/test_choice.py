@@ -42,7 +42,8 @@ def test_a_sparse_prefill_takes_every_sm(pretend, heads, expected):
     [
         (("contiguous", 64, 16, 1024, 2**16), Eviction.FIRST),
         (("contiguous", 64, 16, 8192, 2**19), Eviction.NORMAL),
-        (("paged", 64, 128, 2**16, 2**22), Eviction.FIRST),  # an engine's wide table and large pool
+        (("paged", 64, 16, 8192, 2**19), Eviction.NORMAL),
+        (("paged", 64, 128, 2**17, 2**22), Eviction.FIRST),  # an engine's wide table and large pool
         (("paged", 16, 16, 8192, 2**22, 256), Eviction.NORMAL),  # several passes over each sequence
         (("topk", 64, 16, 2048, 2**22), Eviction.FIRST),
         (("topk", 4096, 16, 2048, 2**22), Eviction.NORMAL),  # a prefill in an engine's pool
