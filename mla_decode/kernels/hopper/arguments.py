@@ -81,6 +81,7 @@ def variant_header(variant: Variant, tiling: Tiling, grid_barrier: bool) -> str:
     return f"constexpr Variant V = {fields};\n"
 
 
+@functools.lru_cache(maxsize=1024)
 def _divisor(value: int) -> tuple[int, int, int]:
     shift = (value - 1).bit_length()
     return value, -(-(2 ** (31 + shift)) // value), shift
@@ -93,6 +94,10 @@ def _pack_source(layout: CacheLayout, sizes: SourceSizes, paged: bool) -> bytes:
         *layout.strides, *layout.scale_strides, sizes.index_stride, sizes.token_stride,
         *_divisor(layout.page_size), *_divisor(sizes.entry_tokens or 1), limit, sizes.capacity,
     )  # fmt: skip
+
+
+def _pack_strides(token: int, head: int, element_bytes: int) -> bytes:
+    return struct.pack("2q", token * element_bytes, head * element_bytes)
 
 
 class Grid(NamedTuple):
@@ -148,6 +153,11 @@ def _pack_sizes(problem: Problem, tiling: Tiling, grid: Grid) -> bytes:
     )  # fmt: skip
 
 
+@functools.cache
+def _present_operands(variant: Variant) -> list[int]:
+    return [at for at, dtype in enumerate(variant.dtypes[:-1]) if dtype is not None]
+
+
 class ArgumentPacker:
     """Packs all that follows from a problem once, and the pointers for each call."""
 
@@ -159,12 +169,11 @@ class ArgumentPacker:
             self._extra = _pack_source(variant.extra, problem.extra, False)
         self._scale_starts = variant.kv.scale_start, (variant.extra or variant.kv).scale_start
         self._rope_start = 2 * variant.kv.format.sections[0].width
-        out_size = variant.dtypes.out.itemsize
-        self._q = struct.pack("2q", *(2 * stride for stride in problem.q_strides))
-        self._rope = struct.pack("2q", *(2 * stride for stride in problem.rope_strides))
-        self._out = struct.pack("2q", *(out_size * stride for stride in problem.out_strides))
+        self._q = _pack_strides(*problem.q_strides, 2)
+        self._rope = _pack_strides(*problem.rope_strides, 2)
+        self._out = _pack_strides(*problem.out_strides, variant.dtypes.out.itemsize)
         self._sizes = _pack_sizes(problem, tiling, grid)
-        self._present = [at for at, dtype in enumerate(variant.dtypes[:-1]) if dtype is not None]
+        self._present = _present_operands(variant)
 
     def __call__(
         self, operands: Operands, factors: Factors, out: int, lse: int, scratch: int

@@ -194,4 +194,6 @@ def successor_of(stored: Config, kv_format: str) -> Config:
     tilings, old = TILINGS.get(kv_format, ()), stored.tiling
     if stored.kernel not in ("hopper", "hopper-wide") or old is None or not tilings:
         return stored
+    if old in tilings:
+        return stored._replace(kernel="hopper")
     return Config("hopper", COMPUTE_BOUND if old.block_m > 16 else tilings[0], stored.partitions)

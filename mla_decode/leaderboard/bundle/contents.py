@@ -44,6 +44,7 @@ _UNUSED_FUNCTIONS = {
     "problem/describe.py": ("_check_out", "_check_shard", "_describe_extra", "_describe_topk"),
     "problem/index_check.py": ("check_index_values",),
     "problem/overlap.py": ("measure_reaches", "refuse_overlap"),
+    "runtime/dispatch.py": ("_WithFlashLse",),
 }
 _STUB = 'def {}(*_):\n    raise NotImplementedError("left out, as the task never needs it")\n'
 
