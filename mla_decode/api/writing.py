@@ -101,7 +101,7 @@ def write_parts(
     work = cache.data, scale, factor, [tokens] if rope is None else [tokens, rope], slots
     if not in_triton:
         write_in_torch(variant.layout, *work)
-    elif len(slots) and cache_slots:
+    elif slots.numel() and cache_slots:
         from ..kernels.cache_write.kernel import write_in_triton
 
         with torch.cuda.device(slots.get_device()):

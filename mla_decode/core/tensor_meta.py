@@ -27,9 +27,8 @@ def meta_of(name: str, value: object) -> TensorMeta:
     """A tensor that is being traced has no address, and counts as aligned."""
     tensor = require_tensor(name, value)
     misalignment = 0 if torch.compiler.is_compiling() else tensor.data_ptr() % 16
-    return TensorMeta(
-        name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment
-    )
+    fields = name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment
+    return tuple.__new__(TensorMeta, fields)  # a third of the time of calling the class
 
 
 def require_meta(meta: TensorMeta, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
